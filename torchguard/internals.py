@@ -1,0 +1,210 @@
+"""Every private torch name that torchguard uses, and the differences between releases."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from contextvars import Context
+from types import CodeType, FrameType
+from typing import Any, Callable, Iterator, TypeVar
+
+import torch
+
+from .releases import Release, parse_build
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+BUILD = parse_build(str(torch.__version__), torch.version.cuda, getattr(torch.version, "hip", None))
+HAS_DISPATCHER_HOOKS = BUILD.release >= (2, 4)
+
+# Name -> the releases that should have it. A test fails when one of them does not.
+EXPECTED: dict[str, tuple[Release, Release]] = {}
+
+
+def lookup(dotted: str) -> Any:
+    """The object at a dotted path that starts with "torch", or None."""
+    return functools.reduce(lambda owner, name: getattr(owner, name, None), dotted.split(".")[1:], torch)
+
+
+def _private(dotted: str, since: Release, before: Release = (99, 0)) -> Any:
+    EXPECTED[dotted] = (since, before)
+    return lookup(dotted)
+
+
+def _never(*_: object) -> bool:
+    return False
+
+
+# The dispatcher
+
+DispatchKey = _private("torch._C.DispatchKey", (2, 4))
+key_set = _private("torch._C.DispatchKeySet", (2, 4))
+keys_after = _private("torch._C._dispatch_keyset_full_after", (2, 4))
+keys_of = _private("torch._C._dispatch_keys", (2, 4))
+key_set_as_int = _private("torch._C.DispatchKeySet.raw_repr", (2, 6))
+_has_kernel = _private("torch._C._dispatch_has_kernel_for_dispatch_key", (2, 4))
+_key_is_on = _private("torch._C._dispatch_tls_is_dispatch_key_included", (2, 4))
+
+
+def redispatcher(op: Any) -> Callable[..., Any]:
+    """`op.redispatch`, without its Python frame."""
+    redispatch: Callable[..., Any] = op._handle.redispatch_boxed
+    return redispatch
+
+
+def unregister(library: Any) -> None:
+    library._destroy()
+
+
+def writes_to_arguments(op: Any) -> bool:
+    return bool(op._schema.is_mutable)
+
+
+def autograd_kernel(op: Any) -> Callable[..., Any]:
+    """The kernel that torch would run on a device's Autograd key, were no hook registered there."""
+    composite = _has_kernel(op.name(), "CompositeImplicitAutograd")
+    key = DispatchKey.CompositeImplicitAutograd if composite else DispatchKey.Autograd
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        if _key_is_on(DispatchKey.PythonDispatcher):  # compile and export trace through kernels written in Python
+            for candidate in (key, DispatchKey.Autograd):
+                if candidate in op.py_kernels:
+                    return op.py_kernels[candidate](*args, **kwargs)
+        with no_torch_function():
+            return op._op_dk(key, *args, **kwargs)
+
+    return kernel
+
+
+# Keeping the guard's own ops out of sight
+
+no_torch_function = _private("torch._C.DisableTorchFunction", (1, 7)) or contextlib.nullcontext
+_no_torch_dispatch = _private("torch._C._DisableTorchDispatch", (2, 0)) or contextlib.nullcontext
+_no_functorch = _private("torch._C._DisableFuncTorch", (2, 0)) or contextlib.nullcontext
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Run ops without subclasses, modes or function transforms seeing them."""
+    with no_torch_function(), _no_torch_dispatch(), _no_functorch():
+        yield
+
+
+_is_jit_tracing = _private("torch._C._get_tracing_state", (1, 5))
+_transforms_are_active = _private("torch._C._are_functorch_transforms_active", (2, 0)) or _never
+_dispatch_mode_count = _private("torch._C._len_torch_dispatch_stack", (2, 0)) or _never
+
+
+def is_traced_or_transformed() -> bool:
+    return bool(_is_jit_tracing() or _transforms_are_active() or _dispatch_mode_count())
+
+
+# Dynamo
+
+_set_strategy = _private("torch._C._dynamo.eval_frame.set_code_exec_strategy", (2, 7))
+_Strategy = _private("torch._C._dynamo.eval_frame._FrameExecStrategy", (2, 7))
+_Action = _private("torch._C._dynamo.eval_frame._FrameAction", (2, 7))
+_skip_code = _private("torch._C._dynamo.eval_frame.skip_code", (2, 0), (2, 7))
+_set_eval_frame = _private("torch._C._dynamo.eval_frame.set_eval_frame", (2, 0))
+
+
+def never_compiled(function: F) -> F:
+    """Keep Dynamo out of `function` and all that it calls: at a graph break it would compile those frames too."""
+    if _set_strategy:
+        _set_strategy(function.__code__, _Strategy(_Action.SKIP, _Action.SKIP))
+    if _set_strategy or not _skip_code:
+        return function
+
+    def without_dynamo(*args: Any, **kwargs: Any) -> Any:
+        prior = _set_eval_frame(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _set_eval_frame(prior)
+
+    _skip_code(without_dynamo.__code__)
+    return without_dynamo  # type: ignore[return-value]
+
+
+def compiled_graph_count() -> int:
+    utils = sys.modules.get("torch._dynamo.utils")
+    return int(utils.counters.get("stats", {}).get("unique_graphs", 0)) if utils else 0
+
+
+# Inductor. These modules are named, not imported: the hooks wait until the program imports them.
+
+INDUCTOR_PASSES = ("torch._inductor.compile_fx", "_recursive_post_grad_passes")
+INDUCTOR_CACHE_KEY = ("torch._inductor.codecache", "FxGraphHashDetails.__init__")
+
+
+def is_compiling_ahead_of_time() -> bool:
+    return sys.modules["torch._inductor.virtualized"].V.aot_compilation is True  # unset, it is a truthy placeholder
+
+
+# Autograd
+
+_running_node = _private("torch._C._current_autograd_node", (2, 0)) or _never
+_builtin_nodes = _private("torch._C._functions", (1, 5))
+_is_in_tls = _private("torch._C._is_key_in_tls", (2, 4)) or _never
+_get_from_tls = _private("torch._C._get_obj_in_tls", (2, 4))
+CustomBackward = _private("torch.autograd.function.BackwardCFunction", (1, 5))
+
+
+def in_builtin_backward() -> bool:
+    """Whether autograd is running one of torch's own backward formulas."""
+    node = _running_node()
+    return bool(node) and hasattr(_builtin_nodes, type(node).__name__)
+
+
+def op_called_by(frame: FrameType) -> str | None:
+    """The name of the `torch.ops` op, if this frame is its `__call__`."""
+    if frame.f_code.co_name == "__call__" and frame.f_globals.get("__name__") == "torch._ops":
+        return f"torch.ops.{frame.f_locals[frame.f_code.co_varnames[0]]}"
+    return None
+
+
+def is_autograd_engine(code: CodeType) -> bool:
+    return code.co_name == "_engine_run_backward"
+
+
+def context_of_backward_caller() -> Context | None:
+    """In a backward pass on a recent torch, the context from which `backward()` was called."""
+    context = _get_from_tls("context") if _is_in_tls("context") else None
+    return context if isinstance(context, Context) else None
+
+
+# Ops and tensors
+
+_choose_attention = _private("torch._fused_sdp_choice", (2, 0))
+_private("torch.ops.aten._cdist_backward", (1, 5))
+_private("torch.Tensor._base", (1, 5))
+
+
+def attention_backend(*args: Any, **kwargs: Any) -> str:
+    """Which kernel `scaled_dot_product_attention` would pick for these arguments."""
+    return {1: "flash", 2: "efficient"}.get(_choose_attention(*args, **kwargs), "other")
+
+
+def cdist_backward(grad: torch.Tensor, x1: torch.Tensor, x2: torch.Tensor, p: float, dist: torch.Tensor) -> Any:
+    return torch.ops.aten._cdist_backward(grad, x1, x2, p, dist)
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def full_name(name: str) -> str:
+    """Where a function of the patch table lives."""
+    return f"torch._C.{name}" if name.startswith("_nn.") else f"torch.{name}"
+
+
+def copy_script_binding(original: object, replacement: object) -> None:
+    """Make TorchScript compile a call of `replacement` as it compiles a call of `original`."""
+    op = _find_builtin(original)
+    if op is not None:
+        _register_builtin(replacement, op)
+
+
+_find_builtin = _private("torch.jit._builtins._find_builtin", (1, 5), (2, 4))
+_register_builtin = _private("torch.jit._builtins._register_builtin", (1, 5), (2, 4))

@@ -1,0 +1,34 @@
+"""Which torch this is, as plain data."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple, Tuple
+
+Release = Tuple[int, int]
+
+
+class Build(NamedTuple):
+    release: Release
+    backend: str  # "cuda", "rocm" or "cpu"
+    toolkit: Release = (0, 0)  # the CUDA or ROCm version
+    prerelease: bool = False  # cut before `release`, so it may lack that release's fixes
+
+
+def parse_release(version: str) -> Release:
+    found = re.match(r"(\d+)\.(\d+)", version)
+    if not found:
+        raise ValueError(f"torchguard cannot read the version {version!r}: it should start like 2.4")
+    return int(found[1]), int(found[2])
+
+
+def parse_build(version: str, cuda: str | None = None, hip: str | None = None) -> Build:
+    """Read `torch.__version__`, `torch.version.cuda` and `torch.version.hip`."""
+    prerelease = re.match(r"\d+\.\d+(\.0)?\.?(a|dev)", version) is not None
+    toolkit = hip or cuda
+    backend = "rocm" if hip else "cuda" if cuda else "cpu"
+    return Build(parse_release(version), backend, parse_release(toolkit) if toolkit else (0, 0), prerelease)
+
+
+def dotted(release: Release) -> str:
+    return f"{release[0]}.{release[1]}"
