@@ -1,0 +1,1 @@
+"""Messages. Nothing here runs for a call that passes."""

@@ -1,0 +1,78 @@
+"""Everything about a tensor that a bug report needs."""
+
+from __future__ import annotations
+
+from typing import Iterator
+
+import torch
+
+from .. import device, internals
+from ..conditions import compact, widened
+from .survey import CHUNK
+from .text import Fact, attempt, dtype_name, first_line, number
+
+
+def describe(tensor: torch.Tensor) -> str:
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"describe() takes a tensor, not {type(tensor).__name__}")
+    facts = list(_metadata(tensor))
+    try:
+        with device.waits_allowed():
+            facts += _values(tensor)
+    except Exception as error:  # the metadata lives on the host, so it outlasts a dead device
+        facts.append(("values", f"unreadable: {first_line(error)}"))
+    return "\n".join([type(tensor).__name__, *(f"  {label:<14}{text}" for label, text in facts)])
+
+
+def _metadata(tensor: torch.Tensor) -> Iterator[Fact]:
+    yield "shape", attempt(lambda: str(list(tensor.shape))) or "irregular"
+    yield "dtype", dtype_name(tensor)
+    yield "device", str(tensor.device)
+    if getattr(tensor, "is_nested", False):
+        yield "layout", "nested"
+    elif tensor.layout != torch.strided:
+        yield "layout", str(tensor.layout).rpartition(".")[2]
+    else:
+        yield "strides", str(list(tensor.stride()))
+        yield "contiguous", str(tensor.is_contiguous())
+        yield "offset", str(tensor.storage_offset())
+    yield "requires_grad", str(tensor.requires_grad)
+    if tensor.grad_fn is not None:
+        yield "grad_fn", type(tensor.grad_fn).__name__
+    elif tensor.requires_grad:
+        yield "grad", "None (a leaf)" if tensor.grad is None else "set (a leaf)"
+
+
+def _stored_values(tensor: torch.Tensor) -> torch.Tensor:
+    if getattr(tensor, "is_nested", False) or tensor.layout != torch.strided:
+        return (tensor.coalesce() if tensor.is_sparse else tensor).values()
+    return tensor.dequantize() if tensor.is_quantized else tensor
+
+
+def _values(tensor: torch.Tensor) -> list[Fact]:
+    if tensor.device.type == "meta":
+        return [("values", "none (a meta tensor)")]
+    if tensor.is_cuda and device.is_capturing():
+        return [("values", "not read during CUDA graph capture")]
+    values = _stored_values(tensor.detach())
+    facts = [] if tensor.layout == torch.strided else [("stored", f"{values.numel():,} values, counted below")]
+    if not values.numel():
+        return [*facts, ("values", "none (empty)")]
+    flat = compact(values).reshape(-1)
+    extremes, nans, infs = [], 0, 0
+    with internals.no_torch_function():
+        for chunk in flat.split(CHUNK):
+            chunk = chunk.cpu()
+            chunk = widened(chunk.abs() if chunk.is_complex() else chunk)
+            if chunk.is_floating_point():
+                nans += int(torch.isnan(chunk).sum())
+                infs += int(torch.isinf(chunk).sum())
+                chunk = chunk[torch.isfinite(chunk)]
+            extremes += [chunk.min().item(), chunk.max().item()] if len(chunk) else []
+    if tensor.dtype == torch.bool:
+        span = f"{bool(min(extremes))} to {bool(max(extremes))}"
+    else:
+        span = f"{number(min(extremes))} to {number(max(extremes))}" if extremes else "no finite value"
+    copies = values.numel() // len(flat)
+    span += " (of the magnitudes)" if tensor.is_complex() else ""
+    return [*facts, ("range", span), ("NaN", f"{nans * copies:,}"), ("inf", f"{infs * copies:,}")]

@@ -1,0 +1,26 @@
+"""A call that a rule has stopped or rerouted."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, Sequence
+
+import torch
+
+from . import spelling
+from .text import Fact, attempt, summary
+
+
+class Invocation(NamedTuple):
+    source: str  # how a script would spell the op
+    names: Sequence[str]  # of the leading arguments
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+
+    def named_args(self) -> list[tuple[str, Any]]:
+        return [(self.names[at] if at < len(self.names) else f"arg{at}", value) for at, value in enumerate(self.args)]
+
+    def op_name(self) -> str:
+        return attempt(lambda: spelling.op_name(self.source)) or self.source
+
+    def tensor_facts(self) -> list[Fact]:
+        return [(name, summary(value)) for name, value in self.named_args() if isinstance(value, torch.Tensor)]

@@ -1,0 +1,86 @@
+"""What a CUDA error means, and what to do next."""
+
+from __future__ import annotations
+
+import re
+
+from ..callers import Site
+from ..device import is_kernel_failure
+from ..errors import GuardError, KernelError
+from .text import attempt, compose, first_line, whereabouts
+
+_LAUNCH_LIMITS = (
+    "A block may have 1,024 threads in all, and at most (1024, 1024, 64) along (x, y, z). "
+    "A grid may have at most (2147483647, 65535, 65535) blocks. No size may be 0."
+)
+_REFUSED_LAUNCH = r"invalid (configuration )?argument"  # CUDA 13 dropped the middle word
+_MEANINGS = (
+    (_REFUSED_LAUNCH, "CUDA refused a call, usually a kernel launch whose grid or block is too large or empty."),
+    ("device-side assert", "A kernel met a value that it cannot take, usually an index or label out of range."),
+    ("illegal memory access|misaligned address", "A kernel read or wrote outside its tensors."),
+    ("too many resources", "A launch asked for more registers or shared memory than a block has. Use fewer threads."),
+    ("no kernel image|invalid device function", "The binary has no code for this GPU. Run `torchguard doctor`."),
+    ("launch timed out", "A kernel ran longer than the display driver's watchdog allows."),
+    ("stream is capturing|during capture", "Something waited for the GPU, or did other illegal work, during capture."),
+    (
+        "cublas|cusolver|cudnn|magma",
+        "A GPU library failed, often because of an earlier kernel's fault or an installation that does not suit "
+        "the card. Run `torchguard doctor`.",
+    ),
+)
+_HOW_TO_LOCATE = "To find the launch, rerun with `torchguard run --locate`, or inside torchguard.guard(locate=True)."
+NOTE_PREFIX = "torchguard: "
+
+
+def _meaning(error: BaseException) -> str:
+    text = first_line(error)
+    fitting = (meaning for pattern, meaning in _MEANINGS if re.search(pattern, text, re.IGNORECASE))
+    return next(fitting, "A kernel or a call to the GPU runtime failed.")
+
+
+def _outlook(dead: bool) -> str:
+    if dead:
+        return "The GPU context is lost: this process cannot use the GPU again and must be restarted."
+    return "The GPU still works and the process can go on, but that kernel's output was never written."
+
+
+def earlier_error(op: str, error: BaseException, dead: bool) -> KernelError:
+    """For an error that the guard met before or during `op`, and that `op` may not have caused."""
+    return KernelError(
+        compose(
+            f"{op}: the GPU reported an error, most likely from earlier code: {first_line(error)}",
+            _meaning(error),
+            attempt(whereabouts),
+            _outlook(dead),
+            _HOW_TO_LOCATE,
+        )
+    )
+
+
+def located_error(function: str, sites: list[Site], error: BaseException, dead: bool) -> KernelError:
+    return KernelError(
+        compose(
+            f"{function} launched a kernel that failed: {first_line(error)}",
+            _meaning(error),
+            _LAUNCH_LIMITS if re.search(_REFUSED_LAUNCH, first_line(error)) else None,
+            attempt(lambda: whereabouts(sites)),
+            _outlook(dead),
+        )
+    )
+
+
+def is_raw(error: BaseException) -> bool:
+    return is_kernel_failure(error) and not isinstance(error, GuardError)
+
+
+def add_note(error: BaseException) -> None:
+    """Explain a raw CUDA error in place, once, keeping its type."""
+    if not is_raw(error) or any(NOTE_PREFIX in text for text in (str(error), *getattr(error, "__notes__", ()))):
+        return
+    note = compose(
+        NOTE_PREFIX + _meaning(error), "The line shown may be innocent: CUDA reports errors late.", _HOW_TO_LOCATE
+    )
+    if hasattr(error, "add_note"):
+        error.add_note(note)
+    else:
+        error.args = (f"{error}\n{note}", *error.args[1:])

@@ -1,0 +1,92 @@
+"""Standalone scripts that fail as a call did. They hold shapes, dtypes and one bad value, and no other data."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from ..calls import needs_grad, tensors_in
+from ..conditions import Condition
+from .invocation import Invocation
+from .kinds import KINDS
+from .survey import Survey
+
+_PREAMBLE = """\
+# Recorded on torch {version}.
+import torch
+
+try:  # Delete this block to see what torch does unguarded.
+    import torchguard
+    torchguard.enable({options})
+except ImportError:
+    pass
+"""
+
+
+def bad_data_script(invocation: Invocation, condition: Condition, survey: Survey) -> str:
+    if "embedding_renorm_" in invocation.source and condition.low == 0:  # alone it would accept a negative id
+        weight, ids, max_norm = invocation.args[:3]
+        invocation = Invocation("torch.nn.functional.embedding", ("input", "weight"), (ids, weight), {"max_norm": max_norm})
+    script = _Script(identity_matrices=False)
+    call = script.call(invocation)
+    culprit = condition.values if condition.origin is None else condition.origin
+    plant = KINDS[condition.kind].plant.format(
+        name=script.names.get(id(culprit)),
+        position=", ".join(map(str, survey.position)) or "...",
+        last=survey.position[-1] if survey.position else 0,
+        value=script.literal("", survey.value),
+    )
+    return script.finish("", [*filter(None, [plant]), f"result = {call}"])
+
+
+def unsafe_call_script(invocation: Invocation, identity_matrices: bool) -> str:
+    script = _Script(identity_matrices)
+    statements = [f"result = {script.call(invocation)}"]
+    if needs_grad(invocation.args):
+        wanted = [script.names[id(tensor)] for tensor in tensors_in(invocation.args) if tensor.requires_grad]
+        statements[:0] = [f"{name}.requires_grad_()" for name in dict.fromkeys(wanted)]
+        statements.append("(result[0] if isinstance(result, tuple) else result).sum().backward()")
+    return script.finish("strict=True", statements)
+
+
+class _Script:
+    def __init__(self, identity_matrices: bool) -> None:
+        self.identity_matrices = identity_matrices
+        self.names: dict[int, str] = {}
+        self.lines: list[str] = []
+        self.on_cuda = False
+
+    def call(self, invocation: Invocation) -> str:
+        arguments = [self.literal(name, value) for name, value in invocation.named_args()]
+        arguments += [f"{name}={self.literal(name, value)}" for name, value in invocation.kwargs.items()]
+        return f"{invocation.source}({', '.join(arguments)})"
+
+    def literal(self, name: str, value: Any) -> str:
+        if isinstance(value, torch.Tensor):
+            return self.names.get(id(value)) or self.declare(name, value)
+        if isinstance(value, (list, tuple)):
+            return f"[{', '.join(self.literal(f'{name}{at}', item) for at, item in enumerate(value))}]"
+        if isinstance(value, float) and not math.isfinite(value):
+            return f'float("{value}")'
+        return "None" if isinstance(value, torch.Generator) else repr(value)
+
+    def declare(self, name: str, tensor: torch.Tensor) -> str:
+        """Stand in for a tensor with values that are valid for every op."""
+        self.names[id(tensor)] = name
+        self.on_cuda |= tensor.is_cuda
+        shape, options = list(tensor.shape), f'dtype={tensor.dtype}, device="{tensor.device.type}"'
+        if self.identity_matrices and len(shape) >= 2 and shape[-1] == shape[-2]:
+            self.lines.append(f"{name} = torch.eye({shape[-1]}, {options}).expand({shape}).contiguous()")
+        else:
+            fill = "ones" if tensor.is_floating_point() else "zeros"
+            self.lines.append(f"{name} = torch.{fill}({shape}, {options})")
+        if tensor.dtype == torch.bool:  # how many entries a mask selects is a shape
+            self.lines.append(f"{name}.view(-1)[:{int(tensor.sum())}] = True")
+        return name
+
+    def finish(self, options: str, statements: list[str]) -> str:
+        wait = ["torch.cuda.synchronize()"] if self.on_cuda else []
+        preamble = _PREAMBLE.format(version=torch.__version__, options=options)
+        return "\n".join([preamble, *self.lines, *statements, *wait, ""])
