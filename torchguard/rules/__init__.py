@@ -1,0 +1,64 @@
+"""The registry: every rule, by family."""
+
+from __future__ import annotations
+
+import difflib
+from types import ModuleType
+from typing import Iterable
+
+from .. import internals, limits
+from . import distance, embeddings, indexing, layers, linalg, losses, sampling, segments
+from .rule import Rule
+
+
+def _declared_in(*modules: ModuleType) -> tuple[Rule, ...]:
+    return tuple(value for module in modules for value in vars(module).values() if isinstance(value, Rule))
+
+
+def by_op(rules: Iterable[Rule]) -> dict[str, Rule]:
+    table: dict[str, Rule] = {}
+    for rule in rules:
+        for op in rule.ops:
+            if table.setdefault(op, rule) is not rule:
+                raise ValueError(f"{op} has two rules: {table[op].name} and {rule.name}")
+    return table
+
+
+FAMILIES = {
+    "losses": _declared_in(losses),
+    "indexing": _declared_in(embeddings, indexing, segments),
+    "sampling": _declared_in(sampling),
+    "distance": _declared_in(distance),
+    "linalg": _declared_in(linalg),
+    "layers": _declared_in(layers),
+}
+RULES = tuple(rule for family in FAMILIES.values() for rule in family)
+NAMES = tuple(dict.fromkeys(rule.name for rule in RULES))
+
+
+def is_needed(rule: Rule) -> bool:
+    """Whether the rule can ever act on this torch. If not, its ops get no hook and pay nothing."""
+    if rule.checks_values:
+        return True
+    return internals.BUILD.backend != "cpu" and (rule.recovers or bool(limits.applying(internals.BUILD, rule.name)))
+
+
+def expand_names(skip: str | Iterable[str]) -> frozenset[str]:
+    """The rule names that a `skip` argument stands for."""
+    if not isinstance(skip, Iterable):
+        raise TypeError(f"skip takes rule or family names, not {skip!r}. {_valid_names()}")
+    names: set[str] = set()
+    for name in [skip] if isinstance(skip, str) else skip:
+        if name in NAMES:
+            names.add(name)
+        elif isinstance(name, str) and name in FAMILIES:
+            names.update(rule.name for rule in FAMILIES[name])
+        else:
+            close = difflib.get_close_matches(str(name), [*FAMILIES, *NAMES], n=1)
+            guess = f" Did you mean {close[0]!r}?" if close else ""
+            raise ValueError(f"skip: there is no rule or family called {name!r}.{guess} {_valid_names()}")
+    return frozenset(names)
+
+
+def _valid_names() -> str:
+    return f"Families: {', '.join(FAMILIES)}. Rules: {', '.join(sorted(NAMES))}."
