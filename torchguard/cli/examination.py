@@ -1,0 +1,86 @@
+"""The part of `torchguard doctor` that touches torch and the GPU. It runs in a subprocess, which may crash or hang.
+
+With no argument it reports the installation; with a card's index, it tries ops on that card. One JSON object a line.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import platform
+import re
+import sys
+import warnings
+from typing import Any, Callable
+
+from .driver import ask_driver
+
+MARK = "torchguard-doctor "  # libraries print to stdout too
+TRIALS = ("elementwise", "matmul", "matmul backward", "inverse", "convolution")
+
+
+def _emit(**record: Any) -> None:
+    print(MARK + json.dumps(record), flush=True)
+
+
+def _installation() -> None:
+    _emit(python=platform.python_version(), system=platform.system(), machine=platform.machine())
+    _emit(visible_devices=os.environ.get("CUDA_VISIBLE_DEVICES"), driver=ask_driver())
+    import torch
+
+    _emit(torch=str(torch.__version__), cuda=torch.version.cuda, rocm=getattr(torch.version, "hip", None))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        available = torch.cuda.is_available()
+        _emit(available=available, complaints=[str(each.message).strip() for each in caught])
+        if not available:
+            return
+        if hasattr(torch.cuda, "get_arch_list"):
+            _emit(architectures=torch.cuda.get_arch_list())
+        else:
+            _emit(architectures=re.findall(r"code=(\w+)", torch.__config__.show()))
+        cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+        _emit(cards=[_card(properties, bool(getattr(torch.version, "hip", None))) for properties in cards])
+
+
+def _card(properties: Any, is_amd: bool) -> dict[str, Any]:
+    return {
+        "name": properties.name,
+        "capability": [properties.major, properties.minor],
+        "gfx": getattr(properties, "gcnArchName", "").partition(":")[0] if is_amd else None,
+        "memory_gib": round(properties.total_memory / 2**30, 1),
+    }
+
+
+def _try_card(index: int) -> None:
+    import torch
+
+    from ..explain.text import first_line
+
+    def matmul_backward(a: torch.Tensor, b: torch.Tensor) -> Any:
+        a = a.clone().requires_grad_()
+        return torch.autograd.grad(a @ b, a, b)[0]
+
+    torch.manual_seed(0)
+    a, b = torch.randn(2, 64, 64)
+    trials: tuple[Callable[..., Any], ...] = (
+        lambda a, b: a * b + a,
+        torch.matmul,
+        matmul_backward,
+        lambda a, b: torch.inverse(a.view(-1, 4, 4) + 10 * torch.eye(4).to(a.device)),
+        lambda a, b: torch.nn.functional.conv2d(a.view(4, 4, 16, 16), b.view(-1)[:288].view(8, 4, 3, 3)),
+    )
+    for name, trial in zip(TRIALS, trials):
+        expected = trial(a, b)
+        _emit(trial=name, outcome="started")
+        try:
+            result = trial(a.to(f"cuda:{index}"), b.to(f"cuda:{index}"))
+            error = float(((result * 1).cpu() - expected).abs().max() / expected.abs().max())  # `* 1` is a checked launch
+        except Exception as failure:
+            _emit(trial=name, outcome="failed", detail=first_line(failure))
+        else:  # TF32 is good to about 1e-3
+            _emit(trial=name, outcome="ok" if error < 1e-2 else "wrong", detail=f"relative error {error:.1e}")
+
+
+if __name__ == "__main__":
+    _try_card(int(sys.argv[1])) if sys.argv[1:] else _installation()

@@ -1,0 +1,30 @@
+"""`torchguard rules`."""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+import torch
+
+from .. import hooks, internals, rules
+
+
+def check_names(names: Sequence[str]) -> None:
+    rules.expand_names(names)
+
+
+def _state(name: str, active: set[str]) -> str:
+    if name in active:
+        return "active"
+    if any(rules.is_needed(rule) for rule in rules.RULES if rule.name == name):
+        return "inactive: needs torch 2.4 or later"
+    return "inactive: a CPU-only build" if internals.BUILD.backend == "cpu" else "inactive: this torch does not need it"
+
+
+def rule_list() -> str:
+    active = {rule.name for rule in hooks.layer.active_rules()}
+    lines = [f"{'family':<10}{'rule':<24}on torch {torch.__version__}"]
+    for family, members in rules.FAMILIES.items():
+        names = dict.fromkeys(rule.name for rule in members)
+        lines += [f"{family:<10}{name:<24}{_state(name, active)}" for name in names]
+    return "\n".join(lines)
