@@ -1,0 +1,60 @@
+"""One rank of a two-rank job. Usage: distributed_job.py (compare | ddp | fsdp)"""
+
+import collections
+import sys
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import torchguard
+
+
+def sharded(model):
+    from torch.distributed._composable.fsdp import fully_shard
+    from torch.distributed.device_mesh import init_device_mesh
+
+    return fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+
+
+def column_parallel(model):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import parallel
+
+    plan = {"0": parallel.ColwiseParallel(), "1": parallel.RowwiseParallel()}
+    return parallel.parallelize_module(model, init_device_mesh("cpu", (2,)), plan)
+
+
+WRAPPERS = {"ddp": nn.parallel.DistributedDataParallel, "dtensor": column_parallel}
+if torch.__version__ >= (2, 6):
+    WRAPPERS["fsdp"] = sharded
+
+
+def train(wrap, bad_label=None):
+    """The weights after a few steps, and the collectives that it took."""
+    torch.manual_seed(0)
+    model = wrap(nn.Sequential(nn.Embedding(10, 8), nn.Linear(8, 4)))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
+    torch.manual_seed(0 if wrap is column_parallel else dist.get_rank())
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        for step in range(3):
+            ids, labels = torch.randint(10, (6,)), torch.randint(4, (6,))
+            if bad_label and (step, dist.get_rank()) == (1, 1):
+                labels[3] = bad_label
+            nn.functional.cross_entropy(model(ids), labels).backward()
+            optimizer.step()
+    collectives = collections.Counter(event.name for event in profile.events() if event.name.startswith("c10d::"))
+    return [getattr(weight, "to_local", weight.detach)().tolist() for weight in model.parameters()], collectives
+
+
+dist.init_process_group("gloo")
+if sys.argv[1] == "compare":
+    for name, wrap in WRAPPERS.items():
+        plain = train(wrap)
+        with torchguard.guard() as report:
+            assert train(wrap) == plain and plain[1]
+        assert report.checks["cross_entropy"] == report.checks["embedding"] == 3
+        sys.stdout.write(f"{name} identical\n")
+else:
+    train(WRAPPERS[sys.argv[1]], bad_label=99)  # guarded from outside, by `torchguard run`
+dist.destroy_process_group()

@@ -1,0 +1,172 @@
+"""Real values on the stand-in device, from the CPU kernels."""
+
+import collections
+import contextlib
+import threading
+import warnings
+
+import torch
+
+from .controls import state
+
+LARGEST_COMPUTED = 1 << 26  # elements; larger tensors are launched for, but hold no values
+CAN_COMPUTE = hasattr(getattr(torch, "library", None), "get_kernel")
+
+# Ops that allocate, move or read memory already work: the runtime really copies bytes.
+_NEEDS_NO_VALUES = (
+    "empty",
+    "resize",
+    "_resize",
+    "set_",
+    "_local_scalar",
+    "record_stream",
+    "is_",
+    "_pin",
+    "_efficientzero",
+)
+_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU) if hasattr(torch._C, "DispatchKeySet") else None
+_thread = threading.local()
+_library = None
+_computing = False
+uncomputed = collections.Counter()  # ops that compute() launched but could give no values
+
+
+def compute(on=True):
+    """Give small CUDA tensors real values (torch 2.9 or later), or stop doing so.
+
+    Each op still runs PyTorch's CUDA host code, and its result is then filled in by the CPU
+    kernel. Where the CPU kernel rejects what the CUDA host code accepted, the device is poisoned,
+    as by a device-side assert; call `heal()` to go on.
+    """
+    global _library, _computing
+    _computing = on
+    torch.backends.cuda.enable_flash_sdp(not on)  # fused attention has no CPU twin to give it values
+    torch.backends.cuda.enable_mem_efficient_sdp(not on)
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    if _library or not on:
+        return
+    _library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # overriding a kernel warns
+        for qualified in torch._C._dispatch_get_all_op_names():
+            space, _, name = qualified.partition("::")
+            if space != "aten" or name.startswith(_NEEDS_NO_VALUES):
+                continue
+            if name != "copy_" and not torch._C._dispatch_has_kernel_for_dispatch_key(qualified, "CUDA"):
+                continue
+            packet, _, overload = name.partition(".")
+            op = getattr(getattr(torch.ops.aten, packet), overload or "default")
+            if not op.is_view:
+                _library.impl(name, _with_values(op, torch.library.get_kernel(op, "CUDA")), "CUDA", with_keyset=True)
+
+
+@contextlib.contextmanager
+def solver_checks():
+    """Where `compute` is not available, give values to the two ops with which torch reads a solver's status."""
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for name in ("any", "nonzero"):
+            library.impl(name, lambda tensor, name=name: getattr(tensor.cpu(), name)().cuda(), "CUDA")
+    try:
+        yield
+    finally:
+        library._destroy()
+
+
+def _on_host(value):
+    """The same memory, seen as a CPU tensor."""
+    if isinstance(value, (list, tuple)):
+        return [_on_host(item) for item in value]
+    if isinstance(value, torch.device):
+        return torch.device("cpu")
+    if isinstance(value, torch.Generator):
+        return None
+    if not (isinstance(value, torch.Tensor) and value.is_cuda):
+        return value
+    storage = value.untyped_storage()
+    alias = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), torch.device("cpu"), storage.nbytes())
+    return torch.empty(0, dtype=value.dtype, device="cpu").set_(
+        alias, value.storage_offset(), value.shape, value.stride()
+    )
+
+
+def _tensors(value):
+    if isinstance(value, (list, tuple)):
+        return [tensor for item in value for tensor in _tensors(item)]
+    return [value] if isinstance(value, torch.Tensor) else []
+
+
+def _copied(value):
+    if isinstance(value, list):
+        return [_copied(item) for item in value]
+    return value.clone() if isinstance(value, torch.Tensor) else value
+
+
+def _as_tensor(value, args):
+    """Undo the dispatcher's unwrapping of the 1 in `x + 1`."""
+    if isinstance(value, (int, float, complex)):
+        return torch.tensor(value, dtype=torch.result_type(_tensors(args)[0], value), device="cpu")
+    return value
+
+
+def _small(value):
+    return all(tensor.numel() <= LARGEST_COMPUTED for tensor in _tensors(value))
+
+
+def _is_plain_download(op, args):
+    """A byte-for-byte copy to the host, which the runtime performs and may delay."""
+    if op is not torch.ops.aten.copy_.default or args[0].is_cuda:
+        return False
+    return args[0].dtype == args[1].dtype and args[0].is_contiguous() and args[1].is_contiguous()
+
+
+def _with_values(op, real):
+    names = [argument.name for argument in op._schema.arguments]
+    written = [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
+    takes_tensor = [str(argument.type) == "Tensor" for argument in op._schema.arguments]
+    sized_by_values = torch.Tag.dynamic_output_shape in op.tags and op._opname != "index" and not written
+
+    def kernel(keyset, *args, **kwargs):
+        args = [_as_tensor(value, args) if wanted else value for value, wanted in zip(args, takes_tensor)]
+        given = {**dict(zip(names, args)), **kwargs}
+        if not _computing or _is_plain_download(op, args):
+            return real.call_boxed(keyset, *args, **kwargs)
+        if not _small(list(given.values())):
+            uncomputed[op.name()] += 1
+            return real.call_boxed(keyset, *args, **kwargs)
+        host = {name: _on_host(value) for name, value in given.items()}
+        host.update({name: _copied(host[name]) for name in written if name in host})
+
+        def on_cpu():
+            return op.redispatch(_CPU, *(host[name] for name in names[: len(args)]), **{k: host[k] for k in kwargs})
+
+        if sized_by_values and kwargs.get("output_size") is None:  # as in nonzero, whose CUDA code would read a count that no kernel wrote
+            return torch.utils._pytree.tree_map(torch.Tensor.cuda, on_cpu())
+        depth = getattr(_thread, "depth", 0)
+        _thread.depth = depth + 1
+        try:
+            result = real.call_boxed(keyset, *args, **kwargs)
+        finally:
+            _thread.depth = depth
+        try:
+            if not _small(result):
+                raise NotImplementedError
+            expected = on_cpu()
+        except NotImplementedError:
+            uncomputed[op.name()] += 1
+            return result
+        except (IndexError, RuntimeError):
+            # Inner ops may be handed scratch tensors that hold no values, so only the outermost counts.
+            state.poisoned |= depth == 0
+            return result
+        if isinstance(result, bool):  # as from `equal`
+            return expected
+        targets = _tensors([*(given.get(name) for name in written), result])
+        values = _tensors([*(host.get(name) for name in written), expected])
+        for target, value in zip(targets, values):
+            if target.shape == value.shape:
+                _on_host(target).copy_(value)
+        return result
+
+    return kernel

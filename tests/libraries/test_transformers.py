@@ -1,0 +1,108 @@
+import pytest
+import torch
+import transformers
+
+import torchguard
+
+from ..support import raises_plainly, refusal
+
+
+def gpt2():
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 100, "n_positions": 16, "n_embd": 16, "n_layer": 2, "n_head": 2}
+    tokens = {"bos_token_id": 0, "eos_token_id": None, "pad_token_id": 0}
+    return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, **tokens))
+
+
+def tokens(length, device="cpu"):
+    return (torch.arange(2 * length).view(2, length) * 7 % 99 + 1).to(device)
+
+
+def plain_failure_then_refusal(call):
+    with raises_plainly():
+        call()
+    return refusal(call)
+
+
+def train_classifier(num_labels, folder):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    model = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=100, num_labels=num_labels, **sizes))
+    data = [{"input_ids": tokens(8)[0], "labels": row % 5} for row in range(20)]
+    options = {"max_steps": 3, "per_device_train_batch_size": 20, "save_strategy": "no", "disable_tqdm": True}
+    arguments = transformers.TrainingArguments(str(folder), use_cpu=True, report_to=[], **options)
+    trainer = transformers.Trainer(model, arguments, train_dataset=data)
+    return trainer.train().training_loss
+
+
+def test_trainer_with_too_few_labels(tmp_path):
+    message = str(plain_failure_then_refusal(lambda: train_classifier(2, tmp_path)))
+    assert "Give BertForSequenceClassification.classifier one output for every class (5 or more)" in message
+    assert "num_labels" in message and "trainer.train()" in message and "inside  transformers/" in message
+
+
+def test_trainer_reaches_the_same_loss(tmp_path):
+    expected = train_classifier(5, tmp_path)
+    with torchguard.guard() as report:
+        assert train_classifier(5, tmp_path) == expected
+    assert report.checks["cross_entropy"] == 3
+
+
+def test_an_added_token_with_no_resize():
+    model, ids = gpt2(), tokens(8)
+    ids[1, 3] = 100
+    error = plain_failure_then_refusal(lambda: model(ids, labels=ids))
+    assert (error.module, error.position) == ("transformer.wte", (1, 3)) and "resize_token_embeddings" in str(error)
+    model.resize_token_embeddings(101)
+    with torchguard.guard():
+        assert model(ids, labels=ids).loss.isfinite()
+
+
+@pytest.mark.parametrize(
+    "call", [lambda model: model(tokens(17), labels=tokens(17)), lambda model: model.generate(tokens(8), max_new_tokens=12)]
+)
+def test_input_longer_than_the_position_table(call):
+    error = plain_failure_then_refusal(lambda: call(gpt2()))
+    assert error.module == "transformer.wpe" and "Truncate" in str(error) and "resize" not in str(error)
+
+
+def test_sampling_from_nan_logits():
+    model = gpt2()
+    model.transformer.ln_f.weight.data[0] = float("nan")
+    error = plain_failure_then_refusal(lambda: model.generate(tokens(4), do_sample=True, max_new_tokens=2))
+    assert error.op == "multinomial" and "made upstream" in str(error) and "inside  transformers/generation" in str(error)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda model: model(tokens(16), labels=tokens(16)).loss,
+        lambda model: model.generate(tokens(4), max_new_tokens=6, do_sample=True),
+        lambda model: model.generate(tokens(4), max_new_tokens=6, num_beams=3),
+    ],
+)
+def test_a_correct_run_is_identical(call):
+    expected = call(gpt2())
+    with torchguard.guard() as report:
+        assert torch.equal(call(gpt2()), expected)
+    assert report.checks and not report.unchecked
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("length, skip, added", [(16, (), 3), (12, (), 4), (12, "index", 3)])
+def test_waits_added_to_a_training_step(length, skip, added, gpu_values, stand_in):
+    """Two embeddings and the loss. For a padded batch, transformers also builds the mask with `x[i, j]`."""
+    model, ids = gpt2().cuda(), tokens(16, "cuda")
+    optimizer = torch.optim.AdamW(model.parameters())
+    mask = (torch.arange(16) < length).long().repeat(2, 1).cuda()
+
+    def waits():
+        with stand_in.measure() as seen:
+            model(ids, attention_mask=mask, labels=ids).loss.backward()
+            optimizer.step()
+        return seen.stream_waits + seen.event_waits
+
+    waits()
+    plain = waits()
+    torchguard.enable(skip=skip)
+    assert waits() - plain == added

@@ -1,0 +1,39 @@
+"""Two gloo ranks on loopback."""
+
+import socket
+
+import pytest
+
+from .support import RELEASE, ROOT, python, since
+
+pytestmark = since(2, 4)
+JOB = ROOT / "tests" / "distributed_job.py"
+
+
+def torchrun(*arguments, launcher=()):
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        port = listener.getsockname()[1]
+    options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    return python(*launcher, "-m", "torch.distributed.run", *options, *arguments, timeout=240, GLOO_SOCKET_IFNAME="lo")
+
+
+def test_a_correct_run_is_bit_identical_and_gains_no_collective():
+    finished = torchrun(JOB, "compare")
+    assert finished.returncode == 0, finished.stderr
+    assert finished.stdout.count("identical") == (6 if RELEASE >= (2, 6) else 4)
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", pytest.param("fsdp", marks=since(2, 6))])
+def test_a_bad_label_names_its_rank_and_ends_the_job(wrapper):
+    finished = torchrun(JOB, wrapper, launcher=["-m", "torchguard", "run"])
+    assert finished.returncode != 0
+    assert "InvalidInputError: cross_entropy: target[3] is 99" in finished.stderr
+    assert "rank    1 of 2" in finished.stderr and "rank    0 of 2" not in finished.stderr
+
+
+def test_the_recipe_skips_on_all_ranks_and_ends_with_identical_weights():
+    finished = torchrun(ROOT / "examples" / "skip_batch_on_all_ranks.py")
+    assert finished.returncode == 0, finished.stderr
+    first, second = sorted(line for line in finished.stdout.splitlines() if line.startswith("rank"))
+    assert "skipped [2]" in first and second == first.replace("rank 0", "rank 1")

@@ -1,0 +1,245 @@
+"""The hooks see what they should, and break nothing else."""
+
+import copy
+import io
+import pickle
+import re
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import torchguard
+from torchguard import hooks, internals, rules
+
+from .support import RELEASE, ROOT, before, output_of, refusal, since
+
+SCORES, GOOD, BAD = torch.linspace(0, 1, 6).view(2, 3), torch.tensor([0, 2]), torch.tensor([0, 7])
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(3, 3)
+
+    def forward(self, ids):
+        x = self.embedding(ids)
+        square = x.t() @ x + torch.eye(3, device=x.device)
+        return F.cross_entropy(x, ids) + torch.cdist(x, x, p=1.0).sum() + torch.inverse(square).sum() + square.inverse().sum()
+
+
+@pytest.mark.parametrize("name", internals.EXPECTED)
+def test_private_torch_names_exist(name):
+    first, gone = internals.EXPECTED[name]
+    if not first <= RELEASE < gone:
+        pytest.skip("not used on this release")
+    assert internals.lookup(name) is not None
+
+
+def test_private_torch_names_stay_in_one_module():
+    users = [path.name for path in (ROOT / "torchguard").rglob("*.py") if re.search(r"\btorch\._[A-Za-z]", path.read_text())]
+    assert users == ["internals.py"]
+
+
+def test_a_module_imports_only_from_the_layers_below_it():
+    layers = """errors index_errors releases report policy limits internals device callers calls conditions fallbacks explain
+    rules hooks blocks api cli __init__ __main__""".split()
+    for path in (ROOT / "torchguard").rglob("*.py"):
+        parts = path.relative_to(ROOT / "torchguard").with_suffix("").parts
+        for module, names in re.findall(rf"from {'[.]' * len(parts)}(\w*)[\w.]* import (.*)", path.read_text()):
+            imported = [module] if module else [name.split()[0] for name in names.split(",") if "__version__" not in name]
+            assert all(layers.index(name) <= layers.index(parts[0]) for name in imported), path
+
+
+@since(2, 4)
+def test_every_hooked_op_exists():
+    assert {name for name in rules.by_op(rules.RULES) if hooks.layer.find_op(name) is None} <= {"cholesky", "cholesky.out"}
+
+
+def test_an_op_cannot_have_two_rules():
+    first = rules.RULES[0]
+    with pytest.raises(ValueError, match="has two rules"):
+        rules.by_op([first, copy.copy(first)])
+
+
+HEAVY = """
+    import sys, torch
+    before = set(sys.modules)
+    import torchguard
+    torchguard.enable()
+    with torchguard.guard():
+        torch.nn.functional.cross_entropy(torch.zeros(1, 1), torch.zeros(1).long())
+    {}
+    print(torch.cuda.is_initialized(), any(name in sys.modules for name in {{"torch._dynamo", "torch._inductor"}} - before))
+"""
+
+
+@pytest.mark.cuda
+def test_enabling_starts_neither_cuda_nor_the_compiler():
+    assert output_of(HEAVY.format("")) == "False False"
+    control = "from tests.support import empty; empty(1)" + ("; import torch._dynamo" if RELEASE >= (2, 2) else "")
+    assert output_of(HEAVY.format(control)) == f"True {RELEASE >= (2, 2)}"
+
+
+def test_importing_does_not_import_torch():
+    code = "import sys, torchguard; print('torch' in sys.modules); torchguard.enable(); print('torch' in sys.modules)"
+    assert output_of(code).split() == ["False", "True"]
+
+
+def test_switching_on_and_off_while_other_threads_run_ops():
+    stop, outcomes = threading.Event(), set()
+
+    def work():
+        while not stop.is_set():
+            try:
+                F.cross_entropy(SCORES, BAD)
+            except IndexError as error:
+                outcomes.add(isinstance(error, torchguard.GuardError))
+
+    torchguard.enable()
+    threads = [threading.Thread(target=work) for _ in range(2)]
+    for thread in threads:
+        thread.start()
+    for turn in range(400):
+        torchguard.disable() if turn % 2 else torchguard.enable()
+        with torchguard.guard():
+            stop.wait(0.001)
+    stop.set()
+    for thread in threads:
+        thread.join()
+    assert outcomes == {True, False}
+
+
+def test_pickle_deepcopy_script_and_trace_keep_working():
+    net = Net()
+    expected = net(GOOD)
+    torchguard.enable()
+    saved = io.BytesIO()
+    torch.jit.save(torch.jit.script(net), saved)
+    saved.seek(0)
+    copies = [pickle.loads(pickle.dumps(net)), copy.deepcopy(net), torch.jit.load(saved), torch.jit.trace(net, GOOD)]
+    assert all(torch.allclose(each(GOOD), expected) for each in copies)
+
+
+PUBLIC = ["torch.inverse", "torch.embedding", "torch.nn.functional.pdist", "torch.linalg.inv", "torch.Tensor.inverse"]
+
+
+@pytest.mark.parametrize("name", [name for name in PUBLIC if internals.lookup(name)])
+def test_functions_copy_and_pickle_as_before(name):
+    original = internals.lookup(name)
+    try:
+        pickle.dumps(original)
+        pickles = True
+    except (TypeError, pickle.PicklingError):
+        pickles = False
+    torchguard.enable()
+    current = internals.lookup(name)
+    assert current == original and {original: 1}[current] and current.__name__ == original.__name__
+    assert copy.deepcopy(current) is copy.copy(current) is current or RELEASE >= (2, 4)
+    if pickles:
+        pickles = pickle.dumps([current, original])
+        assert b"torchguard" not in pickles and pickle.loads(pickles) == [original, original]
+
+
+@before(2, 4)
+def test_uninstall_puts_back_the_very_same_objects():
+    sources = [source for source, *_ in hooks.layer._present()]
+    originals, class_before = list(map(internals.lookup, sources)), dict(vars(torch.Tensor))
+    torchguard.enable()
+    assert not any(internals.lookup(source) is original for source, original in zip(sources, originals))
+    torchguard.uninstall()
+    assert all(internals.lookup(source) is original for source, original in zip(sources, originals))
+    assert dict(vars(torch.Tensor)) == class_before
+
+
+@since(2, 4)
+def test_uninstall_leaves_no_kernel_and_an_op_with_no_rule_never_has_one():
+    def is_hooked(op):
+        return torch._C._dispatch_has_kernel_for_dispatch_key(op, "BackendSelect")
+
+    torchguard.enable()
+    assert is_hooked("aten::gather") and not is_hooked("aten::add.Tensor")
+    torchguard.uninstall()
+    assert not is_hooked("aten::gather")
+
+
+@since(2, 4)
+def test_early_imports_torchscript_and_vmap_are_seen():
+    early, scripted = torch.gather, torch.jit.script(Net())
+    assert refusal(early, SCORES[0], 0, BAD).value == 7
+    assert refusal(torch.vmap(F.embedding, (0, None)), BAD[:, None], SCORES).value == 7
+    with torchguard.guard(), pytest.raises(RuntimeError, match=r"input\[1\] is 7"):
+        scripted(BAD)
+
+
+@since(1, 7)
+def test_a_subclass_sees_none_of_the_guards_own_ops(check_first):
+    seen = []
+
+    class Logged(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            seen.append(getattr(function, "__name__", function))
+            return super().__torch_function__(function, types, args, kwargs or {})
+
+    def calls():
+        scores, target = SCORES.as_subclass(Logged), GOOD.as_subclass(Logged)
+        seen.clear()
+        assert type(F.cross_entropy(scores, target)) is Logged
+        return list(seen)
+
+    plain = calls()
+    torchguard.enable()
+    assert calls() == plain != []
+
+
+@since(2, 4)
+def test_modes_see_the_same_ops(device, check_first):
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Logged(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.append(op)
+            return op(*args, **(kwargs or {}))
+
+    net, ids, runs = Net().to(device), GOOD.to(device), []
+    for block in (torchguard.paused(), torchguard.guard()):
+        seen = []
+        with block as report, Logged():
+            torch.autograd.grad(net(ids), net.embedding.weight)
+        runs.append(seen)
+    assert runs[0] == runs[1] and report.checks["embedding"] == 1
+
+
+@since(2, 4)
+def test_python_numbers_still_promote_as_numbers():
+    torchguard.enable()
+    x = torch.ones(3, dtype=torch.half)
+    x[GOOD] = 2
+    assert (x.index_fill(0, GOOD, 2.5) * 2).dtype == torch.normal(0.0, x).dtype == torch.half
+    assert x.tolist() == [2, 1, 2]
+
+
+@since(1, 10)
+def test_fx_traces_the_same_graph():
+    import torch.fx
+
+    def graph():
+        return torch.fx.symbolic_trace(lambda x: torch.inverse(x).inverse() + F.cross_entropy(x, x)).code
+
+    plain = graph()
+    torchguard.enable()
+    assert graph() == plain
+
+
+@since(2, 4)
+def test_an_index_made_in_a_custom_backward_is_checked(device):
+    class Faulty(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, grad: grad.index_add_(0, BAD.to(device), grad))
+
+    torchguard.enable()
+    with pytest.raises(torchguard.InvalidInputError):
+        Faulty.apply(SCORES.to(device).clone().requires_grad_()).backward(SCORES.to(device).clone())
