@@ -1,0 +1,1 @@
+"""Speed, waits and memory: `make bench`. docs/cost.md has the method and the current figures."""

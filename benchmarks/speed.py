@@ -1,0 +1,111 @@
+"""Time against plain torch, on one CPU thread and on a GPU if there is a real one. Writes docs/cost.svg with --chart."""
+
+import contextlib
+import functools
+import os
+import platform
+import statistics
+import subprocess
+import sys
+import tracemalloc
+import warnings
+from pathlib import Path
+
+import torch
+
+from torchguard.fallbacks.cdist import Tiling, tiled_cdist
+
+from . import chart, workloads
+from .timing import debugging_aids, guarded, interleaved
+
+WORKLOADS = {  # name: (builder, budget, seconds to measure for)
+    "An op with no rule": (workloads.unguarded_op, 1.00, 15),
+    "One cross_entropy on (64, 10)": (workloads.cross_entropy, 1.6, 15),
+    "MLP training step": (workloads.mlp, 1.03, 40),
+    "Transformer training step": (workloads.transformer, 1.01, 90),
+    "Message passing, 1 million edges": (functools.partial(workloads.message_passing, edges=10**6), 1.05, 40),
+    "Message passing, 10 million edges": (functools.partial(workloads.message_passing, edges=10**7), 1.05, 0),
+}
+PLAIN = {"plain": contextlib.nullcontext}
+
+
+def row(name, budget, seconds, ratios):
+    cells = "  ".join(f"{variant} {ratio:.3f}x" for variant, ratio in ratios.items())
+    print(f"{name:<37}{seconds * 1e3:>10.4f} ms  (budget {budget:.2f}x)  {cells}", flush=True)
+
+
+def compiled_transformer(device, synchronize):
+    def compile_afresh(model):
+        """Dynamo caches by code object, and each variant needs a graph of its own."""
+        namespace = {"model": model}
+        exec("def forward(*args): return model(*args)", namespace)
+        return torch.compile(namespace["forward"], fullgraph=True)
+
+    variants, steps = {**PLAIN, "torchguard": guarded}, {}
+    for name, variant in variants.items():
+        with variant():
+            steps[name] = workloads.transformer(device, compile_afresh)
+            steps[name]()
+    row("Transformer training step, compiled", 1.01, *interleaved(steps, variants, 60, synchronize))
+
+
+def overheads(device):
+    synchronize = torch.cuda.synchronize if device == "cuda" else lambda: None
+    variants, results = {**PLAIN, "torchguard": guarded, **debugging_aids()}, {}
+    for name, (build, budget, seconds) in WORKLOADS.items():
+        baseline, results[name] = interleaved(build(device), variants, seconds, synchronize)
+        row(name, budget, baseline, results[name])
+    compiled_transformer(device, synchronize)
+    return results
+
+
+def tiled_against_untiled():
+    x = torch.randn(1024, 128, requires_grad=True)
+    tiling = Tiling(1.0, lambda *_: True, workspace_bytes=64 << 20)  # nine tiles in each backward pass
+    forms = {"plain": lambda: torch.cdist(x, x, p=1), "tiled": lambda: tiled_cdist(x, x, tiling)}
+    steps = {name: lambda form=form: torch.autograd.grad(form().sum(), x) for name, form in forms.items()}
+    row("Tiled cdist, forward and backward", 1.15, *interleaved(steps, dict.fromkeys(steps, contextlib.nullcontext), 10))
+
+
+def import_time():
+    code = "import time, torch; t = time.perf_counter(); import torchguard; torchguard.enable(); print(time.perf_counter() - t)"
+    times = [float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(9)]
+    print(f"import torchguard; enable(): {statistics.median(times) * 1e3:.0f} ms  (budget 50 ms)")
+
+
+def memory_growth():
+    step = workloads.cross_entropy("cpu")
+
+    def held_after(calls):
+        for _ in range(calls):
+            step()
+        resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        return tracemalloc.get_traced_memory()[0], resident
+
+    with guarded():
+        tracemalloc.start()
+        before, after = held_after(2000), held_after(200_000)
+        tracemalloc.stop()
+    print(f"Growth over 200,000 calls: Python heap {after[0] - before[0]} bytes, resident {after[1] - before[1]} bytes")
+
+
+def main():
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    print(f"torch {torch.__version__}, Python {platform.python_version()}, {platform.machine()}, one CPU thread")
+    import_time()
+    results = overheads("cpu")
+    tiled_against_untiled()
+    if sys.platform == "linux":
+        memory_growth()
+    if "--chart" in sys.argv:
+        Path(__file__).parents[1].joinpath("docs", "cost.svg").write_text(chart.draw(results))
+    if torch.cuda.is_available() and torch.cuda.get_device_name() != "drygpu":
+        print(f"\n{torch.cuda.get_device_name()}")
+        overheads("cuda")
+    else:
+        print("\nNo GPU: time on a GPU is unmeasured.")
+
+
+if __name__ == "__main__":
+    main()

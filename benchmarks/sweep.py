@@ -1,0 +1,124 @@
+"""Looks for refused launches: `python -m tests.drygpu -m benchmarks.sweep [op name ...]`.
+
+Takes PyTorch's own sample calls of each op, stretches one dimension at a time far past 65,535, and runs them forward
+and backward on the stand-in, plain and guarded. Stretched calls that torch rejects, or that exceed memory, prove nothing.
+"""
+
+import contextlib
+import itertools
+import os
+import resource
+import signal
+import sys
+import warnings
+
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+
+from tests import drygpu
+from torchguard.calls import map_tensors, tensors_in
+
+from .timing import guarded
+
+EXTREMES = (65536, 2**21 + 1)  # past a grid's y and z axes; past them even with 32 rows to a block
+SAMPLES_PER_OP = 12
+SECONDS_PER_OP = 40
+MOST_ELEMENTS = 2**31
+
+
+def samples(info):
+    """A few calls of different form, built on the CPU because the stand-in holds no values here."""
+    dtype = torch.float32 if torch.float32 in info.supported_dtypes("cpu") else None
+    seen = set()
+    for sample in itertools.islice(info.sample_inputs("cpu", dtype), 200) if dtype else ():
+        tensors = list(tensors_in([sample.input, *sample.args, *sample.kwargs.values()]))
+        form = tuple(each.dim() for each in tensors), tuple(value for value in sample.kwargs.values() if isinstance(value, str))
+        if tensors and all(each.numel() and each.layout == torch.strided for each in tensors) and form not in seen:
+            seen.add(form)
+            yield sample, tensors[0]
+
+
+def stretched(sample, first, dim, size, together, differentiable):
+    """The call on the device with `dim` of its first tensor resized, and optionally that of others that match it."""
+
+    def move(tensor):
+        shape = list(tensor.shape)
+        if tensor is first or (together and tensor.dim() > dim and shape[dim] == first.size(dim)):
+            shape[dim] = size
+        if torch.Size(shape).numel() > MOST_ELEMENTS:
+            raise MemoryError
+        moved = torch.empty(shape, dtype=tensor.dtype, device="cuda")
+        return moved.requires_grad_(differentiable and moved.is_floating_point())
+
+    kwargs = {name: map_tensors(move, value) for name, value in sample.kwargs.items()}
+    return map_tensors(move, [sample.input, *sample.args]), kwargs
+
+
+def refused_pass(info, args, kwargs):
+    """ "forward" or "backward" if a launch was refused there, "" if the call ran, None if it proves nothing."""
+    from tests.drygpu.controls import heal, state
+
+    before, phase = state.refused, "forward"
+    try:
+        outputs = [each for each in tensors_in(info.op(*args, **kwargs)) if each.requires_grad]
+        if outputs and state.refused == before:
+            phase = "backward"
+            torch.autograd.backward(outputs, [torch.empty_like(each) for each in outputs])
+    except Exception:
+        return phase if state.refused > before else None
+    finally:
+        heal()
+    return phase if state.refused > before else ""
+
+
+def sweep(info):
+    """Print each distinct refusal; return whether any stretched call ran."""
+    name, reported, ran = ".".join(filter(None, [info.name, info.variant_test_name])), set(), False
+    for size, (sample, first) in itertools.product(EXTREMES, itertools.islice(samples(info), SAMPLES_PER_OP)):
+        for dim, together in itertools.product(range(min(first.dim(), 3)), (True, False)):
+            with contextlib.suppress(MemoryError, torch.OutOfMemoryError):
+                call = stretched(sample, first, dim, size, together, info.supports_autograd)
+                plain = refused_pass(info, *call)
+                ran |= plain is not None
+                if plain and (plain, first.dim(), dim) not in reported:
+                    reported.add((plain, first.dim(), dim))
+                    with guarded():
+                        verdict = {"": "passes", None: "fails otherwise"}.get(refused_pass(info, *call), "REFUSED")
+                    shape = list(next(tensors_in(call[0])).shape)
+                    print(f"{name:<48}{shape!s:<28}refused in {plain:<10}guarded: {verdict}", flush=True)
+                if plain is not None:
+                    break
+    return ran
+
+
+def isolated(info):
+    """In a child: with no values in the tensors, torch's host code may loop for long or crash."""
+    child = os.fork()
+    if not child:
+        try:
+            signal.alarm(SECONDS_PER_OP)
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            os._exit(0 if sweep(info) else 1)
+        except Exception as error:
+            print(f"{info.name}: {error!r}"[:200], file=sys.stderr)
+        finally:
+            os._exit(2)
+    return {0: "swept", 1: "no stretched call ran"}.get(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), "cut short")
+
+
+def main():
+    if not drygpu.is_loaded():
+        sys.exit("The sweep needs the stand-in, which counts refused launches.")
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    print(f"torch {torch.__version__} on the stand-in", flush=True)
+    outcomes = {}
+    for info in op_db:
+        if info.name in sys.argv[1:] or not sys.argv[1:]:
+            outcomes.setdefault(isolated(info), []).append(info.name)
+    for outcome, names in outcomes.items():
+        print(f"\n{outcome}: {len(names)}", *([] if outcome == "swept" else dict.fromkeys(names)))
+
+
+if __name__ == "__main__":
+    main()

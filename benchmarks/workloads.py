@@ -1,0 +1,68 @@
+"""Each function builds a workload on a device, and returns one step of it."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+def _training(model, loss):
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+
+    def step():
+        optimizer.zero_grad()
+        loss().backward()
+        optimizer.step()
+
+    return step
+
+
+def unguarded_op(device):
+    x = torch.ones(8, device=device)
+    return lambda: x + x
+
+
+def cross_entropy(device):
+    logits, labels = torch.randn(64, 10, device=device), torch.randint(10, (64,), device=device)
+    return lambda: F.cross_entropy(logits, labels)
+
+
+def mlp(device):
+    model = nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 10)).to(device)
+    inputs, labels = torch.randn(64, 784, device=device), torch.randint(10, (64,), device=device)
+    return _training(model, lambda: F.cross_entropy(model(inputs), labels))
+
+
+class LanguageModel(nn.Module):
+    def __init__(self, vocabulary=1000, width=128, length=64):
+        super().__init__()
+        self.tokens, self.positions = nn.Embedding(vocabulary, width), nn.Embedding(length, width)
+        self.layers = nn.ModuleList(nn.TransformerEncoderLayer(width, 4, 4 * width, 0.0, batch_first=True) for _ in "ab")
+        self.head = nn.Linear(width, vocabulary)
+        self.register_buffer("mask", nn.Transformer.generate_square_subsequent_mask(length))
+
+    def forward(self, ids, labels):
+        hidden = self.tokens(ids) + self.positions(torch.arange(ids.size(1), device=ids.device))
+        for layer in self.layers:
+            hidden = layer(hidden, self.mask, is_causal=True)
+        return F.cross_entropy(self.head(hidden).flatten(0, 1), labels.flatten())
+
+
+def transformer(device, wrap=lambda model: model):
+    torch.manual_seed(0)
+    model = LanguageModel().to(device)
+    ids, labels = torch.randint(1000, (2, 8, 64), device=device)
+    forward = wrap(model)
+    return _training(model, lambda: forward(ids, labels))
+
+
+def message_passing(device, edges):
+    nodes = 100_000
+    features = torch.randn(nodes, 32, device=device, requires_grad=True)
+    source, target = torch.randint(nodes, (2, edges), device=device)
+
+    def step():
+        messages = features.index_select(0, source)
+        total = torch.zeros_like(features).scatter_add_(0, target[:, None].expand_as(messages), messages)
+        torch.autograd.grad(total.sum(), features)
+
+    return step
