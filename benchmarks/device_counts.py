@@ -44,7 +44,9 @@ def gpt2_waits():
 
     def per_token(beams):
         def generate(tokens):
-            return waits(lambda: model.generate(ids, attention_mask=full, max_new_tokens=tokens, num_beams=beams, pad_token_id=0))
+            return waits(
+                lambda: model.generate(ids, attention_mask=full, max_new_tokens=tokens, num_beams=beams, pad_token_id=0)
+            )
 
         return (generate(15) - generate(5)) / 10
 

@@ -1,4 +1,4 @@
-"""Time against plain torch, on one CPU thread and on a GPU if there is a real one. Writes docs/cost.svg with --chart."""
+"""Time against plain torch, on one CPU thread and on a real GPU if there is one. --chart writes docs/cost.svg."""
 
 import contextlib
 import functools
@@ -64,11 +64,16 @@ def tiled_against_untiled():
     tiling = Tiling(1.0, lambda *_: True, workspace_bytes=64 << 20)  # nine tiles in each backward pass
     forms = {"plain": lambda: torch.cdist(x, x, p=1), "tiled": lambda: tiled_cdist(x, x, tiling)}
     steps = {name: lambda form=form: torch.autograd.grad(form().sum(), x) for name, form in forms.items()}
-    row("Tiled cdist, forward and backward", 1.15, *interleaved(steps, dict.fromkeys(steps, contextlib.nullcontext), 10))
+    row(
+        "Tiled cdist, forward and backward", 1.15, *interleaved(steps, dict.fromkeys(steps, contextlib.nullcontext), 10)
+    )
 
 
 def import_time():
-    code = "import time, torch; t = time.perf_counter(); import torchguard; torchguard.enable(); print(time.perf_counter() - t)"
+    code = (
+        "import time, torch; start = time.perf_counter(); "
+        "import torchguard; torchguard.enable(); print(time.perf_counter() - start)"
+    )
     times = [float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(9)]
     print(f"import torchguard; enable(): {statistics.median(times) * 1e3:.0f} ms  (budget 50 ms)")
 

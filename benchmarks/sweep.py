@@ -1,16 +1,17 @@
 """Looks for refused launches: `python -m tests.drygpu -m benchmarks.sweep [op name ...]`.
 
 Takes PyTorch's own sample calls of each op, stretches one dimension at a time far past 65,535, and runs them forward
-and backward on the stand-in, plain and guarded. Stretched calls that torch rejects, or that exceed memory, prove nothing.
+and backward on the stand-in, plain and guarded. A call that torch rejects, or that exceeds memory, proves nothing.
 """
 
 import contextlib
 import itertools
-import os
+import multiprocessing
 import resource
 import signal
 import sys
 import warnings
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
@@ -32,7 +33,10 @@ def samples(info):
     seen = set()
     for sample in itertools.islice(info.sample_inputs("cpu", dtype), 200) if dtype else ():
         tensors = list(tensors_in([sample.input, *sample.args, *sample.kwargs.values()]))
-        form = tuple(each.dim() for each in tensors), tuple(value for value in sample.kwargs.values() if isinstance(value, str))
+        form = (
+            tuple(each.dim() for each in tensors),
+            tuple(value for value in sample.kwargs.values() if isinstance(value, str)),
+        )
         if tensors and all(each.numel() and each.layout == torch.strided for each in tensors) and form not in seen:
             seen.add(form)
             yield sample, tensors[0]
@@ -91,31 +95,35 @@ def sweep(info):
     return ran
 
 
-def isolated(info):
-    """In a child: with no values in the tensors, torch's host code may loop for long or crash."""
-    child = os.fork()
-    if not child:
-        try:
-            signal.alarm(SECONDS_PER_OP)
-            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-            os._exit(0 if sweep(info) else 1)
-        except Exception as error:
-            print(f"{info.name}: {error!r}"[:200], file=sys.stderr)
-        finally:
-            os._exit(2)
-    return {0: "swept", 1: "no stretched call ran"}.get(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), "cut short")
+def outcome_of(position):
+    """Runs in a worker: with no values in the tensors, torch's host code may loop for long or crash."""
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.alarm(SECONDS_PER_OP)
+    try:
+        return "swept" if sweep(op_db[position]) else "no stretched call ran"
+    finally:
+        signal.alarm(0)
+        torch.cuda.empty_cache()
+
+
+def new_worker():
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
 def main():
     if not drygpu.is_loaded():
         sys.exit("The sweep needs the stand-in, which counts refused launches.")
-    warnings.simplefilter("ignore")
-    torch.set_num_threads(1)
     print(f"torch {torch.__version__} on the stand-in", flush=True)
-    outcomes = {}
-    for info in op_db:
+    outcomes, worker = {}, new_worker()
+    for position, info in enumerate(op_db):
         if info.name in sys.argv[1:] or not sys.argv[1:]:
-            outcomes.setdefault(isolated(info), []).append(info.name)
+            try:
+                outcome = worker.submit(outcome_of, position).result()
+            except BrokenProcessPool:
+                outcome, worker = "cut short", new_worker()
+            outcomes.setdefault(outcome, []).append(info.name)
     for outcome, names in outcomes.items():
         print(f"\n{outcome}: {len(names)}", *([] if outcome == "swept" else dict.fromkeys(names)))
 

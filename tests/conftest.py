@@ -77,7 +77,9 @@ def device(request):
 def check_first(monkeypatch):
     """Check CPU tensors before the kernel, as on a GPU, instead of letting the CPU kernel find the fault."""
     make_call = hooks.layer.make_call
-    monkeypatch.setattr(hooks.layer, "make_call", lambda *args, **kwargs: make_call(*args, **{**kwargs, "on_cpu": False}))
+    monkeypatch.setattr(
+        hooks.layer, "make_call", lambda *args, **kwargs: make_call(*args, **{**kwargs, "on_cpu": False})
+    )
 
 
 @pytest.fixture
@@ -85,7 +87,9 @@ def small_limit(monkeypatch):
     """Replace the known-bad table by one limit, so that fallbacks run on tensors small enough to compare."""
 
     def impose(rule, exceeded_by, certain=True):
-        limit = limits.Limit(rule, rule, "a test's limit", exceeded_by, "it fails", "https://example.com", certain=certain)
+        limit = limits.Limit(
+            rule, rule, "a test's limit", exceeded_by, "it fails", "https://example.com", certain=certain
+        )
         monkeypatch.setattr(limits, "applying", lambda build, name: (limit,) if name == rule else ())
 
     return impose

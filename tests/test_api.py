@@ -272,6 +272,8 @@ def test_errors_pickle_and_can_be_built_from_one_string():
 
 def test_an_error_crosses_from_a_dataloader_worker():
     torchguard.enable()
-    loader = torch.utils.data.DataLoader([0], num_workers=1, collate_fn=lambda _: bad_batch(), multiprocessing_context="fork")
+    loader = torch.utils.data.DataLoader(
+        [0], num_workers=1, collate_fn=lambda _: bad_batch(), multiprocessing_context="fork"
+    )
     with pytest.raises(torchguard.InvalidInputError, match=r"target\[1\] is 7"):
         list(loader)

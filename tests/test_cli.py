@@ -1,7 +1,6 @@
 """`torchguard run` and `torchguard rules`."""
 
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -11,7 +10,7 @@ import pytest
 import torchguard
 from torchguard import rules
 
-from .support import RELEASE, ROOT, python, script, since
+from .support import RELEASE, ROOT, python, script
 
 IS_GUARDED = """
     def is_guarded(*_):

@@ -7,7 +7,7 @@ from torch import nn
 
 import torchguard
 
-from .support import RELEASE, assert_close, before, output_of, python, refusal, script, since
+from .support import assert_close, before, python, refusal, script, since
 
 pytestmark = [since(2, 3), pytest.mark.filterwarnings("ignore::UserWarning")]
 inductor = since(2, 4)
@@ -97,7 +97,12 @@ def test_every_fused_index_op():
     torchguard.enable()
     compiled = torch.compile(ops, fullgraph=True)
     assert_close(compiled(x, *good), ops(x, *good))
-    expected = [("x[...]", 3, "-3 to 2"), ("x[...]", -6, "-5 to 4"), ("index_select", -1, "0 to 2"), ("gather", 3, "0 to 2")]
+    expected = [
+        ("x[...]", 3, "-3 to 2"),
+        ("x[...]", -6, "-5 to 4"),
+        ("index_select", -1, "0 to 2"),
+        ("gather", 3, "0 to 2"),
+    ]
     for at, (op, value, valid) in enumerate([*expected, ("scatter_add", 5, "0 to 4"), ("x[...] = v", 3, "-3 to 2")]):
         error = refusal(compiled, x, *good[:at], torch.tensor([0, value]), *good[at + 1 :])
         assert (error.op, error.value, max(error.position)) == (op, value, 1) and f"(valid: {valid})" in str(error)
@@ -144,7 +149,9 @@ def test_dynamo_compiles_no_frame_of_the_guard(fresh_compiler, check_first):
 @before(2, 4)
 def test_the_wrappers_cause_no_graph_break():
     def step(x, ids):
-        padded = F.pad(x[None], (1, 1), mode="reflect").sum() + F.scaled_dot_product_attention(*[x[None, None]] * 3).sum()
+        padded = (
+            F.pad(x[None], (1, 1), mode="reflect").sum() + F.scaled_dot_product_attention(*[x[None, None]] * 3).sum()
+        )
         return padded + torch.linalg.inv(x).sum() + x.inverse().sum() + F.cross_entropy(F.embedding(ids, x), ids)
 
     arguments = torch.eye(2), torch.tensor([0, 1])
@@ -308,4 +315,6 @@ def test_ahead_of_time_compilation_gains_no_op(monkeypatch):
 
     torchguard.enable()
     assert "torchguard" in lowered(lambda model, inputs: torch.compile(model)(*inputs))
-    assert "torchguard" not in lowered(lambda model, inputs: torch._inductor.aot_compile(torch.export.export(model, inputs).module(), inputs))
+    assert "torchguard" not in lowered(
+        lambda model, inputs: torch._inductor.aot_compile(torch.export.export(model, inputs).module(), inputs)
+    )

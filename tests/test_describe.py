@@ -30,11 +30,16 @@ def test_a_strided_view_with_nan_and_inf(device):
         (lambda: torch.tensor([True, False]), {"range": "False to True"}),
         (lambda: torch.tensor([1, 2]).half(), {"dtype": "float16", "range": "1 to 2"}),
         (lambda: torch.full((1,), float("nan")).expand(10**12), {"range": "no finite value", "NaN": f"{10**12:,}"}),
-        (lambda: torch.eye(3).to_sparse() * 2, {"layout": "sparse_coo", "stored": "3 values, counted below", "range": "2 to 2"}),
+        (
+            lambda: torch.eye(3).to_sparse() * 2,
+            {"layout": "sparse_coo", "stored": "3 values, counted below", "range": "2 to 2"},
+        ),
         (lambda: torch.quantize_per_tensor(torch.ones(1), 0.5, 0, torch.quint8), {"range": "1 to 1"}),
         pytest.param(lambda: torch.tensor([3 + 4j, 0]), {"range": "0 to 5 (of the magnitudes)"}, marks=since(1, 8)),
         pytest.param(lambda: torch.empty(2, device="meta"), {"values": "none (a meta tensor)"}, marks=since(1, 9)),
-        pytest.param(lambda: torch.eye(2).to_sparse_csr(), {"layout": "sparse_csr", "range": "1 to 1"}, marks=since(2, 0)),
+        pytest.param(
+            lambda: torch.eye(2).to_sparse_csr(), {"layout": "sparse_csr", "range": "1 to 1"}, marks=since(2, 0)
+        ),
         pytest.param(
             lambda: torch.nested.nested_tensor([torch.ones(1), torch.zeros(2)]),
             {"layout": "nested", "range": "0 to 1"},

@@ -80,18 +80,30 @@ def test_an_old_driver(prepared):
 def test_a_broken_matmul_and_a_guard_that_may_not_hide_a_broken_solver(computing):
     result, text = run_doctor(PYTHONPATH=computing(), DRYGPU_BROKEN="gemm")
     trials = result["cards"][0]["trials"]
-    assert [trials[name]["outcome"] for name in ("elementwise", "matmul", "matmul backward")] == ["ok", "failed", "failed"]
+    assert [trials[name]["outcome"] for name in ("elementwise", "matmul", "matmul backward")] == [
+        "ok",
+        "failed",
+        "failed",
+    ]
     assert "CUBLAS_STATUS_EXECUTION_FAILED" in text and "Reinstall torch" in text
     result, _ = run_doctor(PYTHONPATH=computing(), DRYGPU_BROKEN="getrf", TORCHGUARD="1")
     assert result["cards"][0]["trials"]["inverse"]["outcome"] == "failed"
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("mishap, fault", [("crashed", "__import__('os').abort()"), ("hung", "__import__('time').sleep(600)")])
+@pytest.mark.parametrize(
+    "mishap, fault", [("crashed", "__import__('os').abort()"), ("hung", "__import__('time').sleep(600)")]
+)
 def test_a_crash_or_a_hang_is_a_finding(mishap, fault, computing):
     sabotage = f"torch.inverse = lambda x: {fault} if x.is_cuda else x"
     result, _ = run_doctor("--timeout", "25" if mishap == "hung" else "120", PYTHONPATH=computing(sabotage))
-    assert [trial["outcome"] for trial in result["cards"][0]["trials"].values()] == ["ok", "ok", "ok", mishap, "not run"]
+    assert [trial["outcome"] for trial in result["cards"][0]["trials"].values()] == [
+        "ok",
+        "ok",
+        "ok",
+        mishap,
+        "not run",
+    ]
 
 
 def test_a_torch_that_does_not_import(tmp_path):
@@ -148,7 +160,9 @@ def test_ptx_needs_a_driver_as_new_as_the_wheel_and_rocm_needs_its_target():
     def problems(card, **changes):
         installation = facts(**changes)
         card = {"gfx": None, "capability": [9, 0], **card}
-        return list(diagnosis.code_problems("it", {**card, "code": diagnosis.card_code(card, installation)}, installation))
+        return list(
+            diagnosis.code_problems("it", {**card, "code": diagnosis.card_code(card, installation)}, installation)
+        )
 
     assert "cannot compile it" in problems({}, architectures=["compute_86"])[0].problem
     assert not problems({}, architectures=["compute_86"], cuda="12.1")

@@ -27,7 +27,12 @@ class Net(nn.Module):
     def forward(self, ids):
         x = self.embedding(ids)
         square = x.t() @ x + torch.eye(3, device=x.device)
-        return F.cross_entropy(x, ids) + torch.cdist(x, x, p=1.0).sum() + torch.inverse(square).sum() + square.inverse().sum()
+        return (
+            F.cross_entropy(x, ids)
+            + torch.cdist(x, x, p=1.0).sum()
+            + torch.inverse(square).sum()
+            + square.inverse().sum()
+        )
 
 
 @pytest.mark.parametrize("name", internals.EXPECTED)
@@ -39,23 +44,30 @@ def test_private_torch_names_exist(name):
 
 
 def test_private_torch_names_stay_in_one_module():
-    users = [path.name for path in (ROOT / "torchguard").rglob("*.py") if re.search(r"\btorch\._[A-Za-z]", path.read_text())]
+    users = [
+        path.name for path in (ROOT / "torchguard").rglob("*.py") if re.search(r"\btorch\._[A-Za-z]", path.read_text())
+    ]
     assert users == ["internals.py"]
 
 
 def test_a_module_imports_only_from_the_layers_below_it():
-    layers = """errors index_errors releases report policy limits internals device callers calls conditions fallbacks explain
-    rules hooks blocks api cli __init__ __main__""".split()
+    layers = """errors index_errors releases report policy limits internals device callers calls conditions
+    fallbacks explain rules hooks blocks api cli __init__ __main__""".split()  # noqa: SIM905
     for path in (ROOT / "torchguard").rglob("*.py"):
         parts = path.relative_to(ROOT / "torchguard").with_suffix("").parts
         for module, names in re.findall(rf"from {'[.]' * len(parts)}(\w*)[\w.]* import (.*)", path.read_text()):
-            imported = [module] if module else [name.split()[0] for name in names.split(",") if "__version__" not in name]
+            imported = (
+                [module] if module else [name.split()[0] for name in names.split(",") if "__version__" not in name]
+            )
             assert all(layers.index(name) <= layers.index(parts[0]) for name in imported), path
 
 
 @since(2, 4)
 def test_every_hooked_op_exists():
-    assert {name for name in rules.by_op(rules.RULES) if hooks.layer.find_op(name) is None} <= {"cholesky", "cholesky.out"}
+    assert {name for name in rules.by_op(rules.RULES) if hooks.layer.find_op(name) is None} <= {
+        "cholesky",
+        "cholesky.out",
+    }
 
 
 def test_an_op_cannot_have_two_rules():
@@ -72,7 +84,8 @@ HEAVY = """
     with torchguard.guard():
         torch.nn.functional.cross_entropy(torch.zeros(1, 1), torch.zeros(1).long())
     {}
-    print(torch.cuda.is_initialized(), any(name in sys.modules for name in {{"torch._dynamo", "torch._inductor"}} - before))
+    compiler = {{"torch._dynamo", "torch._inductor"}} - before
+    print(torch.cuda.is_initialized(), any(name in sys.modules for name in compiler))
 """
 
 

@@ -34,7 +34,9 @@ def fails_plainly(call):
     try:
         run(call)
     except RuntimeError as error:
-        assert any(words in str(error) for words in ("invalid argument", "invalid configuration", "cannot produce valid"))
+        assert any(
+            words in str(error) for words in ("invalid argument", "invalid configuration", "cannot produce valid")
+        )
         return True
     return False
 
@@ -76,7 +78,9 @@ BOUNDARIES = {
 }
 
 
-@pytest.mark.parametrize("last_safe, call", [pytest.param(*row[:2], id=name, marks=row[2:]) for name, row in BOUNDARIES.items()])
+@pytest.mark.parametrize(
+    "last_safe, call", [pytest.param(*row[:2], id=name, marks=row[2:]) for name, row in BOUNDARIES.items()]
+)
 def test_the_guard_reroutes_exactly_where_plain_torch_fails(last_safe, call):
     assert not fails_plainly(lambda: call(last_safe))
     fails = fails_plainly(lambda: call(last_safe + 1))
@@ -129,7 +133,9 @@ def test_a_wrapped_grid_leaves_most_of_the_result_unwritten(stand_in):
     assert plain.blocks < 10**6 and guarded.blocks >= 65537**2  # one block computes one distance
 
 
-@pytest.mark.parametrize("call", [lambda x: torch.cdist(x, x, p=1), lambda x: torch.pdist(x, p=1)], ids=["cdist", "pdist"])
+@pytest.mark.parametrize(
+    "call", [lambda x: torch.cdist(x, x, p=1), lambda x: torch.pdist(x, p=1)], ids=["cdist", "pdist"]
+)
 def test_a_backward_pass_that_would_ask_for_128_gib(call, stand_in):
     x = leaf(8192, 512)
     with raises_plainly("out of memory"):
@@ -158,7 +164,9 @@ def test_memory_is_judged_by_what_is_free_and_strict_mode_does_not_guess(stand_i
 @before(2, 15)
 @pytest.mark.parametrize("gradients", [False, True])
 @pytest.mark.parametrize(
-    "shapes", [((50000, 8), (50000, 8)), ((1, 2**15, 64), (2**16, 1, 64)), ((70000, 8),)], ids=["rows", "broadcast", "pdist"]
+    "shapes",
+    [((50000, 8), (50000, 8)), ((1, 2**15, 64), (2**16, 1, 64)), ((70000, 8),)],
+    ids=["rows", "broadcast", "pdist"],
 )
 def test_tiles_peak_at_the_output_plus_two_gib(shapes, gradients, stand_in):
     inputs = [empty(*shape, requires_grad=gradients) for shape in shapes]
@@ -168,7 +176,9 @@ def test_tiles_peak_at_the_output_plus_two_gib(shapes, gradients, stand_in):
     assert seen.peak_bytes <= 4 * result.numel() * (3 if gradients else 1) + 2 * GIB
 
 
-@pytest.mark.parametrize("name", ["flash batch", "efficient heads", "reflect batch", "reflect channels", "pool2d batch"])
+@pytest.mark.parametrize(
+    "name", ["flash batch", "efficient heads", "reflect batch", "reflect channels", "pool2d batch"]
+)
 @pytest.mark.parametrize("gradients", [False, True])
 def test_a_split_call_peaks_below_twice_the_unsplit_one(name, gradients, stand_in):
     last_safe, call, *marks = BOUNDARIES[name]
@@ -240,7 +250,12 @@ def test_one_warning_for_each_line_and_every_fallback_in_the_report():
 def test_the_strict_error_names_the_limit_and_the_way_out():
     with torchguard.guard(strict=True), pytest.raises(torchguard.UnsafeCallError) as caught:
         pool(2, N + 1, 1)
-    for words in ("batch or channels above 65,535", "float32[65536, 1, 4, 4]", "Split the call", "turn strict mode off"):
+    for words in (
+        "batch or channels above 65,535",
+        "float32[65536, 1, 4, 4]",
+        "Split the call",
+        "turn strict mode off",
+    ):
         assert words in str(caught.value)
 
 

@@ -147,7 +147,9 @@ CAUSES = [
     pytest.param("edge", lambda: torch.zeros(5, 3)[torch.tensor([0, 5])], marks=new),
     pytest.param("edge", lambda: torch.zeros(5, 3).index_select(0, torch.tensor([0, 6])), marks=new),
     pytest.param(
-        "edge", lambda: torch.zeros(5, 3).scatter_add_(0, torch.tensor([[0], [5]]).expand(2, 3), torch.ones(2, 3)), marks=new
+        "edge",
+        lambda: torch.zeros(5, 3).scatter_add_(0, torch.tensor([[0], [5]]).expand(2, 3), torch.ones(2, 3)),
+        marks=new,
     ),
     pytest.param(None, lambda: torch.zeros(5, 3)[:, torch.tensor([0, 5])], marks=new),
     pytest.param("negative", lambda: torch.zeros(5).gather(0, torch.tensor([-1])), marks=new),

@@ -37,7 +37,9 @@ def order(request):
 
 def values_and_gradients(function, sample, differentiate):
     torch.manual_seed(0)
-    arguments = map_tensors(lambda x: x.detach().clone().requires_grad_(differentiate and x.requires_grad), [sample.input, *sample.args])
+    arguments = map_tensors(
+        lambda x: x.detach().clone().requires_grad_(differentiate and x.requires_grad), [sample.input, *sample.args]
+    )
     results = list(tensors_in(function(*arguments, **sample.kwargs)))
     leaves = [tensor for tensor in tensors_in(arguments) if tensor.requires_grad]
     outputs = [result.sum() for result in results if result.requires_grad]

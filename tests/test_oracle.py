@@ -57,7 +57,13 @@ def cross_entropy(draw):
 
 def embedding(draw):
     rows = draw(sizes)
-    return F.embedding, indices(draw, draw(shapes()), rows), torch.rand(rows, 2), None, draw(st.sampled_from([None, 0.5]))
+    return (
+        F.embedding,
+        indices(draw, draw(shapes()), rows),
+        torch.rand(rows, 2),
+        None,
+        draw(st.sampled_from([None, 0.5])),
+    )
 
 
 def embedding_bag(draw):
@@ -119,7 +125,9 @@ def one_hot(draw):
 
 def masked_scatter(draw):
     x = torch.rand(draw(shapes()))
-    mask = filled(draw, [draw(st.sampled_from([1, size])) for size in x.shape], st.booleans(), st.just(True), torch.bool)
+    mask = filled(
+        draw, [draw(st.sampled_from([1, size])) for size in x.shape], st.booleans(), st.just(True), torch.bool
+    )
     return torch.Tensor.masked_scatter_, x, mask, torch.rand(draw(st.integers(1, x.numel())))
 
 

@@ -50,7 +50,8 @@ FORMS = [
     pytest.param(lambda a: torch.linalg.inv_ex(a).inverse, marks=since(1, 9)),
     pytest.param(with_out(lambda a, out: torch.linalg.inv(a, out=out)), marks=since(1, 8)),
     pytest.param(
-        with_out(lambda a, out: torch.linalg.inv_ex(a, out=(out, a.new_empty(0, dtype=torch.int32)))[0]), marks=since(1, 9)
+        with_out(lambda a, out: torch.linalg.inv_ex(a, out=(out, a.new_empty(0, dtype=torch.int32)))[0]),
+        marks=since(1, 9),
     ),
 ]
 
@@ -118,9 +119,13 @@ def test_each_solver_recovers(rule, routine, name, make, options, break_):
     with raises_plainly(SOLVER_ERROR):
         internals.lookup(name)(*on_gpu, **options)
     with torchguard.guard() as report:
-        assert_close(first(internals.lookup(name)(*on_gpu, **options)), first(internals.lookup(name)(*inputs, **options)))
+        assert_close(
+            first(internals.lookup(name)(*on_gpu, **options)), first(internals.lookup(name)(*inputs, **options))
+        )
     assert report.fallbacks == {rule: 1}
-    with torchguard.guard(strict=True), pytest.raises(torchguard.UnsafeCallError, match="the GPU's solver failed") as caught:
+    with torchguard.guard(strict=True), pytest.raises(
+        torchguard.UnsafeCallError, match="the GPU's solver failed"
+    ) as caught:
         internals.lookup(name)(*on_gpu, **options)
     with pytest.raises(torchguard.UnsafeCallError):
         exec(caught.value.reproducer(), {})

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import sys
 from contextvars import Context
 from types import CodeType, FrameType
@@ -24,7 +23,10 @@ EXPECTED: dict[str, tuple[Release, Release]] = {}
 
 def lookup(dotted: str) -> Any:
     """The object at a dotted path that starts with "torch", or None."""
-    return functools.reduce(lambda owner, name: getattr(owner, name, None), dotted.split(".")[1:], torch)
+    found: Any = torch
+    for name in dotted.split(".")[1:]:
+        found = getattr(found, name, None)
+    return found
 
 
 def _private(dotted: str, since: Release, before: Release = (99, 0)) -> Any:

@@ -141,7 +141,9 @@ def _with_values(op, real):
         def on_cpu():
             return op.redispatch(_CPU, *(host[name] for name in names[: len(args)]), **{k: host[k] for k in kwargs})
 
-        if sized_by_values and kwargs.get("output_size") is None:  # as in nonzero, whose CUDA code would read a count that no kernel wrote
+        if (
+            sized_by_values and kwargs.get("output_size") is None
+        ):  # as in nonzero, whose CUDA code would read a count that no kernel wrote
             return torch.utils._pytree.tree_map(torch.Tensor.cuda, on_cpu())
         depth = getattr(_thread, "depth", 0)
         _thread.depth = depth + 1

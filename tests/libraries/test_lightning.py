@@ -29,7 +29,12 @@ def fit(**loss_options):
     masks = torch.randint(21, (4, 6, 6))
     masks[:, 2, 3:] = 255
     data = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.rand(4, 3, 6, 6), masks), batch_size=2)
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+    quiet = {
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
     model = Segmenter(**loss_options)
     lightning.Trainer(accelerator="cpu", max_epochs=2, **quiet).fit(model, data)
     return model.loss.item()

@@ -27,7 +27,9 @@ def plain_failure_then_refusal(call):
 def train_classifier(num_labels, folder):
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
-    model = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=100, num_labels=num_labels, **sizes))
+    model = transformers.BertForSequenceClassification(
+        transformers.BertConfig(vocab_size=100, num_labels=num_labels, **sizes)
+    )
     data = [{"input_ids": tokens(8)[0], "labels": row % 5} for row in range(20)]
     options = {"max_steps": 3, "per_device_train_batch_size": 20, "save_strategy": "no", "disable_tqdm": True}
     arguments = transformers.TrainingArguments(str(folder), use_cpu=True, report_to=[], **options)
@@ -59,7 +61,8 @@ def test_an_added_token_with_no_resize():
 
 
 @pytest.mark.parametrize(
-    "call", [lambda model: model(tokens(17), labels=tokens(17)), lambda model: model.generate(tokens(8), max_new_tokens=12)]
+    "call",
+    [lambda model: model(tokens(17), labels=tokens(17)), lambda model: model.generate(tokens(8), max_new_tokens=12)],
 )
 def test_input_longer_than_the_position_table(call):
     error = plain_failure_then_refusal(lambda: call(gpt2()))
@@ -70,7 +73,9 @@ def test_sampling_from_nan_logits():
     model = gpt2()
     model.transformer.ln_f.weight.data[0] = float("nan")
     error = plain_failure_then_refusal(lambda: model.generate(tokens(4), do_sample=True, max_new_tokens=2))
-    assert error.op == "multinomial" and "made upstream" in str(error) and "inside  transformers/generation" in str(error)
+    assert (
+        error.op == "multinomial" and "made upstream" in str(error) and "inside  transformers/generation" in str(error)
+    )
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,9 @@ def _wheel_for(capability: Release) -> str:
 
 def _update_driver(toolkit: Release, driver: Release) -> str:
     series = _DRIVER_FOR_CUDA.get(toolkit[0])
-    update = f"Update the NVIDIA driver to one for CUDA {dotted(toolkit)}" + (f" (series {series} or later)" if series else "")
+    update = f"Update the NVIDIA driver to one for CUDA {dotted(toolkit)}" + (
+        f" (series {series} or later)" if series else ""
+    )
     return f"{update}, or install a torch built for CUDA {dotted(driver)} or older ({_OLDER_TORCH})."
 
 
@@ -63,12 +65,16 @@ def installation_problems(facts: Facts) -> Iterator[Problem]:
     names = ", ".join(card["name"] for card in driver.get("cards", ()))
     if not facts["cuda"] and not facts["rocm"]:
         if names:
-            yield Problem(f"This is a CPU-only torch, so it cannot use the {names}.", f"Install a CUDA build ({_GET_TORCH}).")
+            yield Problem(
+                f"This is a CPU-only torch, so it cannot use the {names}.", f"Install a CUDA build ({_GET_TORCH})."
+            )
         return
     if facts["cuda"] and driver.get("cuda") and driver["status"] != _NO_DEVICE:
         supported, toolkit = tuple(driver["cuda"]), parse_release(facts["cuda"])
         if not driver_suffices(supported, toolkit):
-            problem = f"The driver supports CUDA {dotted(supported)} at most, and this torch needs CUDA {dotted(toolkit)}."
+            problem = (
+                f"The driver supports CUDA {dotted(supported)} at most, and this torch needs CUDA {dotted(toolkit)}."
+            )
             yield Problem(problem, _update_driver(toolkit, supported))
             return
     if not facts["available"] and (names or driver.get("status", 0) not in (0, _NO_DEVICE)):
@@ -87,11 +93,15 @@ def code_problems(label: str, card: Facts, facts: Facts) -> Iterator[Problem]:
     capability, built_for = tuple(card["capability"]), ", ".join(facts["architectures"])
     supported = tuple((facts.get("driver") or {}).get("cuda") or ())
     if card["code"] is None and built_for:
-        remedy = f"Install a ROCm build that lists {card['gfx']} ({_GET_TORCH})." if card["gfx"] else _wheel_for(capability)
+        remedy = (
+            f"Install a ROCm build that lists {card['gfx']} ({_GET_TORCH})." if card["gfx"] else _wheel_for(capability)
+        )
         target = card["gfx"] or f"compute capability {dotted(capability)}"
         yield Problem(f"This torch has no code for {label}, of {target}. It was built for {built_for}.", remedy)
     elif card["code"] == "ptx" and supported and supported < parse_release(facts["cuda"]):
-        problem = f"This torch has only PTX for {label}, and a driver older than CUDA {facts['cuda']} cannot compile it."
+        problem = (
+            f"This torch has only PTX for {label}, and a driver older than CUDA {facts['cuda']} cannot compile it."
+        )
         yield Problem(problem, f"Update the NVIDIA driver. Or: {_wheel_for(capability)}")
 
 

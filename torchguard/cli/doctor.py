@@ -55,8 +55,12 @@ def _trials(index: int, timeout: float) -> dict[str, Facts]:
 
 def _known_bad(facts: Facts) -> list[dict[str, str]]:
     build = parse_build(facts["torch"], facts["cuda"], facts["rocm"])
-    applying = (limit for rule in dict.fromkeys(each.rule for each in limits.LIMITS) for limit in limits.applying(build, rule))
-    return [{"call": each.call, "condition": each.condition, "result": each.result, "link": each.link} for each in applying]
+    applying = (
+        limit for rule in dict.fromkeys(each.rule for each in limits.LIMITS) for limit in limits.applying(build, rule)
+    )
+    return [
+        {"call": each.call, "condition": each.condition, "result": each.result, "link": each.link} for each in applying
+    ]
 
 
 def examine(timeout: float) -> Facts:
@@ -80,7 +84,12 @@ def examine(timeout: float) -> Facts:
     else:
         verdict = "No problem found." + ("" if facts["cards"] else f" {diagnosis.why_no_gpu(facts)}")
     known_bad = _known_bad(facts) if facts["torch"] else []
-    return {**facts, "problems": [problem._asdict() for problem in problems], "verdict": verdict, "known_bad": known_bad}
+    return {
+        **facts,
+        "problems": [problem._asdict() for problem in problems],
+        "verdict": verdict,
+        "known_bad": known_bad,
+    }
 
 
 def _lines(result: Facts) -> Iterator[str]:
@@ -95,7 +104,11 @@ def _lines(result: Facts) -> Iterator[str]:
         yield row("driver", f"NVIDIA, up to CUDA {dotted(supported)}" if supported else "no NVIDIA driver found")
     for index, card in enumerate(result["cards"]):
         target = card["gfx"] or f"compute capability {dotted(card['capability'])}"
-        code = {"binary": "torch has code for it", "ptx": "torch has PTX for it (slow to start)", None: "no code for it"}
+        code = {
+            "binary": "torch has code for it",
+            "ptx": "torch has PTX for it (slow to start)",
+            None: "no code for it",
+        }
         yield row(f"card {index}", f"{card['name']}, {card['memory_gib']} GiB, {target}: {code[card['code']]}")
         yield from (row("", f"{name:<17}{trial['outcome']}") for name, trial in card["trials"].items())
     yield f"\n{result['verdict']}"

@@ -28,7 +28,9 @@ except ImportError:
 def bad_data_script(invocation: Invocation, condition: Condition, survey: Survey) -> str:
     if "embedding_renorm_" in invocation.source and condition.low == 0:  # alone it would accept a negative id
         weight, ids, max_norm = invocation.args[:3]
-        invocation = Invocation("torch.nn.functional.embedding", ("input", "weight"), (ids, weight), {"max_norm": max_norm})
+        invocation = Invocation(
+            "torch.nn.functional.embedding", ("input", "weight"), (ids, weight), {"max_norm": max_norm}
+        )
     script = _Script(identity_matrices=False)
     call = script.call(invocation)
     culprit = condition.values if condition.origin is None else condition.origin

@@ -61,7 +61,7 @@ def _memory_order(tensor: torch.Tensor) -> tuple[list[int], list[int]]:
 
     The joined result keeps the layout of the pieces, because callers `view` what attention returns.
     """
-    order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
+    order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim])
     return order, [order.index(dim) for dim in range(tensor.dim())]
 
 

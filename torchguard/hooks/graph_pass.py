@@ -25,7 +25,7 @@ _RESHAPES = (aten.unsqueeze.default, aten.view.default, aten.reshape.default)
 class _Use(NamedTuple):
     """An index as the user passed it, and the nodes that turn it into the op's argument."""
 
-    index: Node
+    source: Node
     steps: list[Node]
     dim: int
     ignore: int | None = None
@@ -78,7 +78,8 @@ def _arguments(node: Node) -> Iterator[tuple[Node, int]]:
 
 def _trace_back(node: Node, index: Any, dim: int, is_label: bool) -> _Use:
     """Go above a broadcast, which would be copied in full, and above what the decomposition of a loss added."""
-    steps, ignore = [], None
+    steps: list[Node] = []
+    ignore = None
     while True:
         from_the_loss = is_label and _lines(index) == _lines(node)
         if index.target is aten.expand.default or (from_the_loss and index.target in _RESHAPES):
@@ -120,9 +121,9 @@ def _guard(node: Node) -> None:
     graph = node.graph
     with graph.inserting_before(node):
         sizes = [_size(source, dim, shape[dim]) for dim in dims]
-        results = graph.call_function(checked, ([use.index for use in uses], sizes, check.encode()))
+        results = graph.call_function(checked, ([use.source for use in uses], sizes, check.encode()))
         with source.meta["val"].fake_mode:
-            results.meta["val"] = [use.index.meta["val"].clone(memory_format=torch.contiguous_format) for use in uses]
+            results.meta["val"] = [use.source.meta["val"].clone(memory_format=torch.contiguous_format) for use in uses]
         replacements = {index: _redo(use, results, at) for at, ((index, _), use) in enumerate(zip(arguments, uses))}
     node.args = (source, *torch.fx.map_arg(node.args[1:], lambda argument: replacements.get(argument, argument)))
 
@@ -140,7 +141,7 @@ def _redo(use: _Use, results: Node, at: int) -> Node:
     graph = results.graph
     new = graph.call_function(operator.getitem, (results, at))
     new.meta["val"] = results.meta["val"][at]
-    old = use.index
+    old = use.source
     for step in use.steps:
         copy = graph.node_copy(step)
         copy.replace_input_with(old, new)

@@ -80,7 +80,7 @@ _PATCHES: Sequence[tuple[str, Signature, Sequence[Rule]]] = (
 )
 
 
-class _Guarded(wrapt.CallableObjectProxy):  # type: ignore[misc]
+class _Guarded(wrapt.CallableObjectProxy):  # type: ignore[type-arg]
     """Passes for the function that it wraps: same name, documentation, hash and equality."""
 
     def __init__(self, source: str, original: Any, signature: Signature, chain: Sequence[Rule]) -> None:

@@ -66,7 +66,7 @@ def cdist(
 ) -> Detour | None:
     """`cdist`: tiles over the batch and both row counts, forward and backward."""
     limit = _cdist_limit(x1, x2, p, compute_mode, needs_grad(x1, x2))
-    return limit and Detour(limit, lambda: tiled.tiled_cdist(x1, x2, _tiling(x1, p)))
+    return Detour(limit, lambda: tiled.tiled_cdist(x1, x2, _tiling(x1, p))) if limit else None
 
 
 # Compiled code, vmap and dispatch modes go round the composite op and call these two directly.
@@ -77,7 +77,7 @@ def cdist_forward(
     call: Call, policy: Policy, x1: Tensor, x2: Tensor, p: float, compute_mode: int | None
 ) -> Detour | None:
     limit = _cdist_limit(x1, x2, p, compute_mode, backward=False)
-    return limit and Detour(limit, lambda: tiled.forward(x1, x2, _tiling(x1, p)))
+    return Detour(limit, lambda: tiled.forward(x1, x2, _tiling(x1, p))) if limit else None
 
 
 @reroutes("cdist", "_cdist_backward", above_autograd=False)
@@ -99,4 +99,4 @@ def pdist(call: Call, policy: Policy, input: Tensor, p: float = 2.0) -> Detour |
         return None
     pairs, free = len(input) * (len(input) - 1) // 2, functools.partial(device.free_bytes, input.device)
     limit = _limit("pdist", input, 1, pairs, needs_grad(input) and p != 0, free)
-    return limit and Detour(limit, lambda: tiled_pdist(input, _tiling(input, p)))
+    return Detour(limit, lambda: tiled_pdist(input, _tiling(input, p))) if limit else None

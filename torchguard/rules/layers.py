@@ -24,7 +24,9 @@ def _in_pieces(
     limit_at: Callable[[Shape], Limit | None],
 ) -> Detour | None:
     limit = limit_at(tuple(axis.size for axis in axes))
-    return limit and Detour(limit, lambda: split(function, inputs, axes, lambda piece: limit_at(piece) is None))
+    return (
+        Detour(limit, lambda: split(function, inputs, axes, lambda piece: limit_at(piece) is None)) if limit else None
+    )
 
 
 @reroutes("attention", "scaled_dot_product_attention")

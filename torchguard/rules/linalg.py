@@ -96,7 +96,7 @@ def solve(call: Call, policy: Policy, A: Tensor, B: Tensor, **options: Any) -> D
 
     if limit is not None and not fits((1,) * len(batch)):
         return Detour(limit, lambda: on_cpu(function, A, B), ON_CPU)
-    return limit and Detour(limit, in_pieces)
+    return Detour(limit, in_pieces) if limit else None
 
 
 @reroutes("solve", "", recovers=True)
@@ -104,7 +104,7 @@ def legacy_solve(call: Call, policy: Policy, B: Tensor, A: Tensor, *pivots: Tens
     """Before torch 2.4, also `torch.solve` and `torch.lu_solve`."""
     batch = broadcast(A.shape[:-2], B.shape[:-2])
     limit = _solve_limit(A, batch, B.size(-1)) if _is_square(A) and B.dim() >= 2 and batch is not None else None
-    return limit and Detour(limit, lambda: on_cpu(call, B, A, *pivots), ON_CPU)
+    return Detour(limit, lambda: on_cpu(call, B, A, *pivots), ON_CPU) if limit else None
 
 
 @reroutes("solve_triangular", "linalg_solve_triangular linalg_solve_triangular.out", recovers=True)
@@ -121,4 +121,8 @@ def solve_triangular(call: Call, policy: Policy, A: Tensor, B: Tensor, **options
 
     limit, axes = limit_at(B.size(dim)), [Axis(B.size(dim), (None, dim), dim)]
     function = functools.partial(call, **options)
-    return limit and Detour(limit, lambda: split(function, (A, B), axes, lambda piece: limit_at(piece[0]) is None))
+    return (
+        Detour(limit, lambda: split(function, (A, B), axes, lambda piece: limit_at(piece[0]) is None))
+        if limit
+        else None
+    )

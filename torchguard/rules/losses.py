@@ -72,7 +72,7 @@ def large_cross_entropy(
         return None
     if not (_takes_labels(input, target, weight) or (target.is_floating_point() and target.shape == input.shape)):
         return None
-    arguments = (input, target, weight, reduction, ignore_index, *smoothing)
+    arguments: tuple[Any, ...] = (input, target, weight, reduction, ignore_index, *smoothing)
     if cross_entropy.name not in policy.skip and not inside.checked:
         with unguarded_inner_calls():  # once, on the whole, so that a position is the user's and not a piece's
             check(cross_entropy, call, policy, arguments, {})

@@ -100,6 +100,6 @@ class _Request:
 
 def _share_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
     def start(tensor: torch.Tensor) -> int:
-        return tensor.data_ptr() - tensor.storage_offset() * tensor.element_size()
+        return tensor.data_ptr() - int(tensor.storage_offset()) * tensor.element_size()
 
     return a.numel() > 0 and start(a) == start(b)
