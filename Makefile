@@ -1,0 +1,40 @@
+PYTHON ?= python3
+TORCH ?= torch==2.14.1
+BIN := .venv/bin
+READY := .venv/ready
+# pyenv hides the Pythons that are not selected, and tox needs 3.8 and 3.11.
+PYENV_BINS = $(shell for version in 3.8 3.11; do pyenv prefix $$version 2>/dev/null; done | sed 's|$$|/bin:|' | tr -d '\n')
+
+.PHONY: demo test test-all lint docs bench sweep
+
+demo: $(READY)
+	@$(BIN)/python examples/demo.py labels
+	@$(BIN)/python -m tests.drygpu -m examples.demo gpu
+
+test: $(READY)
+	$(BIN)/python -m pytest -m "not cuda"
+	$(BIN)/python -m tests.drygpu -m pytest -m cuda
+
+# ENVS=torch-1.5.0,libraries runs only those.
+test-all: $(READY)
+	PATH="$(PYENV_BINS)$$PATH" $(BIN)/tox run $(if $(ENVS),-e $(ENVS))
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+docs: $(READY)
+	$(BIN)/python -m docs.generate
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m tests.drygpu -m benchmarks.device_counts
+
+sweep: $(READY)
+	$(BIN)/python -m tests.drygpu -m benchmarks.sweep
+
+$(READY): setup.cfg
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet '$(TORCH)' --editable '.[dev]'
+	touch $@
