@@ -7,6 +7,7 @@ and backward on the stand-in, plain and guarded. A call that torch rejects, or t
 import contextlib
 import itertools
 import multiprocessing
+import os
 import resource
 import signal
 import sys
@@ -116,6 +117,7 @@ def main():
     if not drygpu.is_loaded():
         sys.exit("The sweep needs the stand-in, which counts refused launches.")
     print(f"torch {torch.__version__} on the stand-in", flush=True)
+    os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # or the workers log every failed allocation
     outcomes, worker = {}, new_worker()
     for position, info in enumerate(op_db):
         if info.name in sys.argv[1:] or not sys.argv[1:]:

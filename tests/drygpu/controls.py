@@ -16,7 +16,7 @@ class State(ctypes.Structure):
 
 _runtime = ctypes.CDLL(None)
 state = State.in_dll(_runtime, "drygpu_state")
-torch.backends.cudnn.enabled = False  # closed source, and it cannot start without a driver
+torch._C._set_cudnn_enabled(False)  # closed source, and it cannot start without a driver
 if hasattr(torch._C, "_cuda_isDriverSufficient"):  # torch 1.5 asks a statically linked runtime
     torch._C._cuda_isDriverSufficient = lambda: True
     torch._C._cuda_getDeviceCount = lambda: 1
