@@ -67,7 +67,7 @@ def test_cdist(guarded, data, small_limit, shape1, shape2, p):
     compare(guarded, distance.cdist, "torch._VF.cdist", data(*shape1), data(*shape2), p, None)
 
 
-@since(1, 10)
+@since(2, 0)  # older torch has no gradient for strided input
 def test_cdist_keeps_the_direct_kernel_and_takes_strided_input(guarded, data, small_limit):
     small_limit("cdist", lambda s: s.distances > 300)
     x = (1e6 + data(3, 60).detach()).t()[::2].requires_grad_()  # matmul would cancel catastrophically here

@@ -59,7 +59,8 @@ def _extremes(condition: Condition) -> Sequence[torch.Tensor]:
         values = values.masked_fill(values == condition.ignore, condition.low)
     if hasattr(torch, "aminmax"):
         return torch.aminmax(values)
-    return values.min(), values.max()
+    bad = condition.is_bad(values).sum()  # on these releases `min` and `max` may each wait for the device
+    return condition.low - bad, condition.low - bad
 
 
 def suspects(conditions: Sequence[Condition]) -> list[Condition]:

@@ -81,9 +81,26 @@ def autograd_kernel(op: Any) -> Callable[..., Any]:
 
 # Keeping the guard's own ops out of sight
 
-no_torch_function = _private("torch._C.DisableTorchFunction", (1, 7)) or contextlib.nullcontext
-_no_torch_dispatch = _private("torch._C._DisableTorchDispatch", (2, 0)) or contextlib.nullcontext
-_no_functorch = _private("torch._C._DisableFuncTorch", (2, 0)) or contextlib.nullcontext
+
+def _as_context_manager(switch: Any) -> Any:
+    """On older releases a switch is missing, or acts for as long as the object lives."""
+    if switch is None or hasattr(switch, "__enter__"):
+        return switch or contextlib.nullcontext
+
+    @contextlib.contextmanager
+    def held() -> Iterator[None]:
+        instance = switch()
+        try:
+            yield
+        finally:
+            del instance
+
+    return held
+
+
+no_torch_function = _as_context_manager(_private("torch._C.DisableTorchFunction", (1, 7)))
+_no_torch_dispatch = _as_context_manager(_private("torch._C._DisableTorchDispatch", (2, 0)))
+_no_functorch = _as_context_manager(_private("torch._C._DisableFuncTorch", (2, 0)))
 
 
 @contextlib.contextmanager

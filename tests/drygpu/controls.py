@@ -25,6 +25,16 @@ if hasattr(torch._C, "_cuda_isDriverSufficient"):  # torch 1.5 asks a statically
     torch.cuda.manual_seed_all = lambda seed: None  # that runtime made no generators
 
 
+def _free_and_total_bytes(device=None):
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    _runtime.cudaMemGetInfo(ctypes.byref(free), ctypes.byref(total))
+    return free.value, total.value
+
+
+if torch.__version__.startswith("1.") and hasattr(torch.cuda, "mem_get_info"):  # statically linked too
+    torch.cuda.mem_get_info = _free_and_total_bytes
+
+
 @contextlib.contextmanager
 def measure():
     """Yield an object that, on exit, holds what the block added to each counter, and `peak_bytes`."""

@@ -30,6 +30,7 @@ _MEANINGS = (
 )
 _HOW_TO_LOCATE = "To find the launch, rerun with `torchguard run --locate`, or inside torchguard.guard(locate=True)."
 NOTE_PREFIX = "torchguard: "
+LAUNCHED = "launched a kernel that failed"
 
 
 def _meaning(error: BaseException) -> str:
@@ -60,7 +61,7 @@ def earlier_error(op: str, error: BaseException, dead: bool) -> KernelError:
 def located_error(function: str, sites: list[Site], error: BaseException, dead: bool) -> KernelError:
     return KernelError(
         compose(
-            f"{function} launched a kernel that failed: {first_line(error)}",
+            f"{function} {LAUNCHED}: {first_line(error)}",
             _meaning(error),
             _LAUNCH_LIMITS if re.search(_REFUSED_LAUNCH, first_line(error)) else None,
             attempt(lambda: whereabouts(sites)),

@@ -159,7 +159,9 @@ class _Locator:
             raise found
 
     def blame_for(self, error: BaseException) -> KernelError:
-        stack = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+        if kernel_errors.LAUNCHED in str(error):  # old torch drops the type of an error raised in a backward pass
+            return KernelError(str(error))
+        stack = list(traceback.walk_tb(error.__traceback__))
         sites = [callers.Site(frame.f_code.co_filename, line) for frame, line in reversed(stack)]
         sites = [site for site in sites if not callers.is_plumbing(site.file)]
         raised_at, name = self.last_raised

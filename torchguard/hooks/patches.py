@@ -170,6 +170,9 @@ def install() -> None:
             functools.partial(delattr, owner, name) if inherited else functools.partial(setattr, owner, name, original)
         )
         setattr(owner, name, wrapper)
+        if owner is torch and original.__module__ is None:  # torch.fx would search torch for the original, in vain
+            original.__module__ = "torch"
+            _undo.append(functools.partial(setattr, original, "__module__", None))
 
 
 def remove() -> None:
