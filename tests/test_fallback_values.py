@@ -187,6 +187,12 @@ def test_attention(guarded, data, small_limit, mask_shape):
     compare(guarded, layers.attention, ATTENTION, *arguments)
 
 
+@since(2, 0)
+def test_attention_without_a_batch_dimension(guarded, data, small_limit):
+    small_limit("attention", lambda s: s.heads > 3)
+    compare(guarded, layers.attention, ATTENTION, data(7, 3, 2), data(7, 3, 2), data(7, 3, 6), data(7, 3, 3))
+
+
 @since(2, 5)
 @pytest.mark.parametrize("key_heads", [1, 3])
 def test_attention_with_grouped_heads(guarded, data, small_limit, key_heads):

@@ -68,6 +68,8 @@ BOUNDARIES = {
     "efficient batch": (N, lambda n: attention(n, 1, torch.float), fused),
     "efficient dropout": (N, lambda n: attention(n, 1, torch.float, dropout_p=0.1), fused),
     "efficient heads": (N, lambda n: attention(1, n, torch.float), fused),
+    "3-D flash": (N, lambda n: F.scaled_dot_product_attention(*[leaf(n, 8, 8, dtype=torch.half)] * 3), fused),
+    "3-D efficient": (N, lambda n: F.scaled_dot_product_attention(*[leaf(n, 8, 8)] * 3), fused),
     "math attention": (N, lambda n: attention(n, 1, torch.double), fused),
     "reflect batch": (N, lambda n: F.pad(leaf(n, 1, 4), (1, 1), mode="reflect")),
     "reflect channels": (N, lambda n: F.pad(empty(1, n, 4), (1, 1), mode="reflect")),
@@ -150,15 +152,15 @@ def test_a_backward_pass_that_would_ask_for_128_gib(call, stand_in):
 @since(1, 8)
 def test_memory_is_judged_by_what_is_free_and_strict_mode_does_not_guess(stand_in):
     x = leaf(2048, 512)  # a temporary of 8 GiB
-    with torchguard.guard() as report:
-        run(lambda: torch.cdist(x, x, p=1))
-        assert not report.fallbacks
-        ballast = empty(74 * GIB, dtype=torch.uint8)
-        run(lambda: torch.cdist(x, x, p=1))
-        assert report.fallbacks == {"cdist": 1}
+    ballast = empty(74 * GIB, dtype=torch.uint8)
     with torchguard.guard(strict=True), raises_plainly("out of memory"):
         run(lambda: torch.cdist(x, x, p=1))
-    del ballast
+    with torchguard.guard() as report:
+        run(lambda: torch.cdist(x, x, p=1))
+        assert report.fallbacks == {"cdist": 1}
+        del ballast
+        run(lambda: torch.cdist(x, x, p=1))
+        assert report.fallbacks == {"cdist": 1}
 
 
 @before(2, 15)

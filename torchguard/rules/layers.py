@@ -42,21 +42,21 @@ def attention(
     **options: Any,
 ) -> Detour | None:
     """`scaled_dot_product_attention`: split by batch and by heads, or groups of heads."""
-    if not (query.dim() == key.dim() == value.dim() == 4 and query.numel() and key.numel()):
-        return None  # the fused kernels take nothing else
-    groups = key.size(1) if options.get("enable_gqa") and key.size(1) > 1 else query.size(1)
+    if not (query.dim() == key.dim() == value.dim() in (3, 4) and query.numel() and key.numel()):
+        return None  # the fused kernels take nothing else; recent ones read 3-D input as the heads of one sample
+    groups = key.size(-3) if options.get("enable_gqa") and key.size(-3) > 1 else query.size(-3)
     kernel = functools.partial(
         internals.attention_backend, query, key, value, attn_mask, dropout_p, is_causal, **options
     )
 
     def limit_at(piece: Shape) -> Limit | None:
-        heads = piece[1] * query.size(1) // groups
-        return exceeded("attention", batch=piece[0], heads=heads, dropout=dropout_p > 0, kernel=kernel)
+        batch, heads = (1, *piece)[-2], piece[-1] * query.size(-3) // groups
+        return exceeded("attention", batch=batch, heads=heads, dropout=dropout_p > 0, kernel=kernel)
 
     def attend(*piece: Tensor | None) -> Any:
         return call(*piece, dropout_p, is_causal, **options)
 
-    axes = [Axis(query.size(0), [-4] * 4, 0), Axis(groups, [-3] * 4, 1)]
+    axes = [Axis(query.size(0), [-4] * 4, -4), Axis(groups, [-3] * 4, -3)][4 - query.dim() :]
     return _in_pieces(attend, (query, key, value, attn_mask), axes, limit_at)
 
 
