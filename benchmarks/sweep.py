@@ -22,7 +22,7 @@ from torchguard.calls import map_tensors, tensors_in
 
 from .timing import guarded
 
-EXTREMES = (65536, 2**21 + 1)  # past a grid's y and z axes; past them even with 32 rows to a block
+EXTREMES = (2**16 + 1, 2**21 + 1)  # past a grid's y and z axes; past them even with 32 rows to a block
 SAMPLES_PER_OP = 12
 SECONDS_PER_OP = 40
 MOST_ELEMENTS = 2**31
@@ -31,8 +31,9 @@ MOST_ELEMENTS = 2**31
 def samples(info):
     """A few calls of different form, built on the CPU because the stand-in holds no values here."""
     dtype = torch.float32 if torch.float32 in info.supported_dtypes("cpu") else None
+    calls = info.sample_inputs("cpu", dtype, requires_grad=info.supports_autograd) if dtype else ()
     seen = set()
-    for sample in itertools.islice(info.sample_inputs("cpu", dtype), 200) if dtype else ():
+    for sample in itertools.islice(calls, 200):
         tensors = list(tensors_in([sample.input, *sample.args, *sample.kwargs.values()]))
         form = (
             tuple(each.dim() for each in tensors),
@@ -43,7 +44,7 @@ def samples(info):
             yield sample, tensors[0]
 
 
-def stretched(sample, first, dim, size, together, differentiable):
+def stretched(sample, first, dim, size, together):
     """The call on the device with `dim` of its first tensor resized, and optionally that of others that match it."""
 
     def move(tensor):
@@ -52,8 +53,7 @@ def stretched(sample, first, dim, size, together, differentiable):
             shape[dim] = size
         if torch.Size(shape).numel() > MOST_ELEMENTS:
             raise MemoryError
-        moved = torch.empty(shape, dtype=tensor.dtype, device="cuda")
-        return moved.requires_grad_(differentiable and moved.is_floating_point())
+        return torch.empty(shape, dtype=tensor.dtype, device="cuda", requires_grad=tensor.requires_grad)
 
     kwargs = {name: map_tensors(move, value) for name, value in sample.kwargs.items()}
     return map_tensors(move, [sample.input, *sample.args]), kwargs
@@ -82,7 +82,7 @@ def sweep(info):
     for size, (sample, first) in itertools.product(EXTREMES, itertools.islice(samples(info), SAMPLES_PER_OP)):
         for dim, together in itertools.product(range(min(first.dim(), 3)), (True, False)):
             with contextlib.suppress(MemoryError, torch.OutOfMemoryError):
-                call = stretched(sample, first, dim, size, together, info.supports_autograd)
+                call = stretched(sample, first, dim, size, together)
                 plain = refused_pass(info, *call)
                 ran |= plain is not None
                 if plain and (plain, first.dim(), dim) not in reported:

@@ -144,6 +144,7 @@ FROM_2_4 = [
     Case("repeat_interleave", "repeat_interleave", "repeats", (), 2, 1, value=2,
          make=lambda t, v: (lambda x, n: x.repeat_interleave(n, output_size=3), t.data(2), t(1, v))),
     Case("repeat_interleave", "repeat_interleave", "repeats", (0,), 0, -1, form="negative",
+         silent_on_cpu=RELEASE < (2, 14),  # some releases write out of bounds
          make=lambda t, v: (lambda n: torch.repeat_interleave(n, output_size=3), t(v, 3 - v))),
     Case("segment_reduce", "segment_reduce", "lengths", (0,), 0, -1,
          lambda t, v: (_segments(), t.data(4), t(v, 4 - v), "lengths")),

@@ -7,10 +7,11 @@ from torch import nn
 
 import torchguard
 
-from .support import assert_close, before, python, refusal, script, since
+from .support import RELEASE, assert_close, before, python, refusal, script, since
 
 pytestmark = [since(2, 3), pytest.mark.filterwarnings("ignore::UserWarning")]
 inductor = since(2, 4)
+FUSES_SPATIAL_LOSS = RELEASE >= (2, 14)
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +35,9 @@ class Model(nn.Module):
 
     def forward(self, ids, labels):
         hidden = self.parts.wte(ids)
-        return F.cross_entropy(self.head(hidden).transpose(1, 2), labels, ignore_index=-1)
+        if FUSES_SPATIAL_LOSS:
+            return F.cross_entropy(self.head(hidden).transpose(1, 2), labels, ignore_index=-1)
+        return F.cross_entropy(self.head(hidden).flatten(0, 1), labels.flatten(), ignore_index=-1)
 
 
 def batch(rows=4, id=9, label=5):
@@ -62,7 +65,8 @@ def test_a_compiled_model(dynamic, fresh_compiler):
     assert report.checks == {"embedding": 1, "cross_entropy": 1} and not report.unchecked
 
     error = refusal(compiled, *batch(7 if dynamic else 4, label=6))
-    assert str(error).startswith("cross_entropy: target[2, 1] is 6, but the logits have 6 classes (valid: 0 to 5).")
+    at = [2, 1] if FUSES_SPATIAL_LOSS else [7]
+    assert str(error).startswith(f"cross_entropy: target{at} is 6, but the logits have 6 classes (valid: 0 to 5).")
     assert "return F.cross_entropy(self.head(hidden)" in str(error) and isinstance(error, IndexError)
     error = refusal(compiled, *batch(id=-1))
     assert (error.op, error.value, error.position, error.module) == ("embedding", -1, (1, 2), "parts.wte")
@@ -124,9 +128,9 @@ def test_indices_that_torch_makes_itself_are_left_alone():
 def test_the_users_own_pass_still_runs():
     seen = []
     torchguard.enable()
-    options = {"post_grad_custom_pre_pass": lambda graph: seen.append(graph), "fx_graph_cache": False}
-    compiled = torch.compile(lambda x, i: x[i] + 1, options=options)
-    assert refusal(compiled, torch.ones(2), torch.tensor([2])).value == 2 and len(seen) == 1
+    compiled = torch.compile(lambda x, i: x[i] + 1)
+    with torch._inductor.config.patch(post_grad_custom_pre_pass=lambda graph: seen.append(graph), fx_graph_cache=False):
+        assert refusal(compiled, torch.ones(2), torch.tensor([2])).value == 2 and len(seen) == 1
 
 
 def test_dynamo_compiles_no_frame_of_the_guard(fresh_compiler, check_first):
@@ -191,7 +195,7 @@ def test_a_bad_label_aborts_unguarded_compiled_code():
     code = """
         import torch
         try:
-            torch.compile(torch.nn.functional.cross_entropy)(torch.zeros(2, 3), torch.tensor([0, 7]))
+            torch.compile(lambda x, y: torch.nn.functional.cross_entropy(x, y))(torch.zeros(2, 3), torch.tensor([0, 7]))
         except RuntimeError as error:
             raise SystemExit(str(error))
     """

@@ -45,9 +45,8 @@ def test_good_value_runs_bit_for_bit(case, device):
         torch.manual_seed(1)
         call, tensors = prepare(case, case.good, device)
         result = call()
-        assert all(
-            not torch.equal(tensor, before) for tensor, before in tensors.written
-        )  # or "unwritten" means nothing
+        # The control for the test above, in which nothing is written.
+        assert all(not torch.equal(tensor, before) for tensor, before in tensors.written)
         return result, torch.get_rng_state()
 
     expected = outcome()

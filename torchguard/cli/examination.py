@@ -74,10 +74,8 @@ def _try_card(index: int) -> None:
         expected = trial(a, b)
         _emit(trial=name, outcome="started")
         try:
-            result = trial(a.to(f"cuda:{index}"), b.to(f"cuda:{index}"))
-            error = float(
-                ((result * 1).cpu() - expected).abs().max() / expected.abs().max()
-            )  # `* 1` is a checked launch
+            result = trial(a.to(f"cuda:{index}"), b.to(f"cuda:{index}")) * 1  # `* 1` is a checked launch
+            error = float((result.cpu() - expected).abs().max() / expected.abs().max())
         except Exception as failure:
             _emit(trial=name, outcome="failed", detail=first_line(failure))
         else:  # TF32 is good to about 1e-3
