@@ -8,8 +8,8 @@ PYENV_BINS = $(shell for version in 3.8 3.11; do pyenv prefix $$version 2>/dev/n
 .PHONY: demo test test-all lint docs bench sweep
 
 demo: $(READY)
-	@$(BIN)/python examples/demo.py labels
-	@$(BIN)/python -m tests.drygpu -m examples.demo gpu
+	@$(BIN)/python examples/demo_labels.py
+	@$(BIN)/python -m tests.drygpu examples/demo_fallbacks.py
 
 test: $(READY)
 	$(BIN)/python -m pytest -m "not cuda"

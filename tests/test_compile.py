@@ -11,7 +11,6 @@ from .support import RELEASE, assert_close, before, python, refusal, script, sin
 
 pytestmark = [since(2, 3), pytest.mark.filterwarnings("ignore::UserWarning")]
 inductor = since(2, 4)
-FUSES_SPATIAL_LOSS = RELEASE >= (2, 14)
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +34,7 @@ class Model(nn.Module):
 
     def forward(self, ids, labels):
         hidden = self.parts.wte(ids)
-        if FUSES_SPATIAL_LOSS:
+        if RELEASE >= (2, 14):  # torch 2.4 does not fuse this form
             return F.cross_entropy(self.head(hidden).transpose(1, 2), labels, ignore_index=-1)
         return F.cross_entropy(self.head(hidden).flatten(0, 1), labels.flatten(), ignore_index=-1)
 
@@ -65,8 +64,7 @@ def test_a_compiled_model(dynamic, fresh_compiler):
     assert report.checks == {"embedding": 1, "cross_entropy": 1} and not report.unchecked
 
     error = refusal(compiled, *batch(7 if dynamic else 4, label=6))
-    at = [2, 1] if FUSES_SPATIAL_LOSS else [7]
-    assert str(error).startswith(f"cross_entropy: target{at} is 6, but the logits have 6 classes (valid: 0 to 5).")
+    assert str(error).startswith("cross_entropy: target[2, 1] is 6, but the logits have 6 classes (valid: 0 to 5).")
     assert "return F.cross_entropy(self.head(hidden)" in str(error) and isinstance(error, IndexError)
     error = refusal(compiled, *batch(id=-1))
     assert (error.op, error.value, error.position, error.module) == ("embedding", -1, (1, 2), "parts.wte")

@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 import re
+import sys
 import threading
 
 import pytest
@@ -14,7 +15,8 @@ from torch import nn
 import torchguard
 from torchguard import hooks, internals, rules
 
-from .support import RELEASE, ROOT, before, output_of, refusal, since
+from . import extension
+from .support import RELEASE, ROOT, before, output_of, python, refusal, since
 
 SCORES, GOOD, BAD = torch.linspace(0, 1, 6).view(2, 3), torch.tensor([0, 2]), torch.tensor([0, 7])
 
@@ -256,3 +258,20 @@ def test_an_index_made_in_a_custom_backward_is_checked(device):
     torchguard.enable()
     with pytest.raises(torchguard.InvalidInputError):
         Faulty.apply(SCORES.to(device).clone().requires_grad_()).backward(SCORES.to(device).clone())
+
+
+@since(2, 4)
+@pytest.mark.skipif(sys.platform != "linux", reason="builds a Linux library")
+def test_uninstall_is_the_way_out_for_an_extension_that_holds_the_gil(tmp_path):
+    code = f"""if 1:
+        import ctypes, faulthandler, torch, torchguard
+        call = ctypes.PyDLL({str(extension.build("threaded", tmp_path))!r}).select_on_another_thread
+        for way_out in (torchguard.uninstall, torchguard.disable):
+            torchguard.enable()
+            way_out()
+            print(way_out.__name__, flush=True)
+            faulthandler.dump_traceback_later(5, exit=True)
+            call()
+            print("returned", flush=True)
+    """
+    assert python("-c", code).stdout.split() == ["uninstall", "returned", "disable"]

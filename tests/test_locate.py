@@ -4,18 +4,16 @@ import cProfile
 import importlib.util
 import pstats
 import re
-import subprocess
 import sys
-import sysconfig
 import threading
-from pathlib import Path
 
 import pytest
 import torch
 
 import torchguard
 
-from .support import RELEASE, ON_STAND_IN, REFUSED_LAUNCH, RELEASE, empty, raises_plainly, settle, since
+from . import extension
+from .support import ON_STAND_IN, REFUSED_LAUNCH, RELEASE, empty, raises_plainly, settle, since
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("stand_in")]
 
@@ -24,13 +22,7 @@ pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("stand_in")]
 def faulty(tmp_path_factory):
     if not ON_STAND_IN:
         pytest.skip("the extension has no device code, so it runs only on the stand-in")
-    home, built = Path(torch.__file__).parent, tmp_path_factory.mktemp("extension") / "faulty.so"
-    standard = "c++20" if RELEASE >= (2, 10) else "c++17" if RELEASE >= (2, 0) else "c++14"
-    includes = [home / "include", sysconfig.get_path("include")]
-    command = ["g++", f"-std={standard}", "-w", "-shared", "-fPIC", *(f"-I{folder}" for folder in includes)]
-    command += [f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}", "-o", built]
-    command += [Path(__file__).parent / "extension" / "faulty.cpp", f"-L{home / 'lib'}", "-lc10", "-ltorch_cpu"]
-    subprocess.run(command, check=True)
+    built = extension.build("faulty", tmp_path_factory.mktemp("extension"))
     spec = importlib.util.spec_from_file_location("faulty", built)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

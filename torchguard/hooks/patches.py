@@ -60,7 +60,7 @@ def _attention(
 
 
 _LOSSES = (losses.large_cross_entropy, losses.cross_entropy)
-_PATCHES: Sequence[tuple[str, Signature, Sequence[Rule]]] = (
+PATCHES: Sequence[tuple[str, Signature, Sequence[Rule]]] = (
     ("_nn.nll_loss _nn.nll_loss2d _nn.nll_loss_nd _nn.cross_entropy_loss", _positional, _LOSSES),
     ("embedding", _positional, [embeddings.embedding]),
     ("embedding_renorm_", _positional, [embeddings.embedding_renorm]),
@@ -144,7 +144,7 @@ _wrappers: list[_Guarded] = []  # never freed: TorchScript knows them by id
 
 def _present() -> list[tuple[str, Any, Signature, list[Rule]]]:
     found = []
-    for names, signature, chain in _PATCHES:
+    for names, signature, chain in PATCHES:
         needed = [rule for rule in chain if rules.is_needed(rule)]
         for source in map(internals.full_name, names.split()):
             original = internals.lookup(source)
