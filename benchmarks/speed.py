@@ -1,5 +1,6 @@
 """Time against plain torch, on one CPU thread and on a real GPU if there is one. --chart writes docs/cost.svg."""
 
+import compileall
 import contextlib
 import functools
 import os
@@ -26,6 +27,7 @@ WORKLOADS = {  # name: (builder, budget, seconds to measure for)
     "Message passing, 1 million edges": (functools.partial(workloads.message_passing, edges=10**6), 1.05, 40),
     "Message passing, 10 million edges": (functools.partial(workloads.message_passing, edges=10**7), 1.05, 0),
 }
+ROOT = Path(__file__).parents[1]
 PLAIN = {"plain": contextlib.nullcontext}
 
 
@@ -70,6 +72,7 @@ def tiled_against_untiled():
 
 
 def import_time():
+    compileall.compile_dir(ROOT / "torchguard", quiet=1)  # as pip does when it installs
     code = (
         "import time, torch; start = time.perf_counter(); "
         "import torchguard; torchguard.enable(); print(time.perf_counter() - start)"
@@ -104,7 +107,7 @@ def main():
     if sys.platform == "linux":
         memory_growth()
     if "--chart" in sys.argv:
-        Path(__file__).parents[1].joinpath("docs", "cost.svg").write_text(chart.draw(results))
+        ROOT.joinpath("docs", "cost.svg").write_text(chart.draw(results))
     if torch.cuda.is_available() and torch.cuda.get_device_name() != "drygpu":
         print(f"\n{torch.cuda.get_device_name()}")
         overheads("cuda")

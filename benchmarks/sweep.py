@@ -22,7 +22,8 @@ from torchguard.calls import map_tensors, tensors_in
 
 from .timing import guarded
 
-EXTREMES = (2**16 + 1, 2**21 + 1)  # past a grid's y and z axes; past them even with 32 rows to a block
+# Past a grid's y and z axes; with 2^31 pairs; past those axes even with 32 rows to a block.
+EXTREMES = (2**16, 2**16 + 1, 2**21 + 1)
 SAMPLES_PER_OP = 12
 SECONDS_PER_OP = 40
 MOST_ELEMENTS = 2**31
