@@ -54,13 +54,13 @@ def _extremes(condition: Condition) -> Sequence[torch.Tensor]:
         any_marked = condition.marked.any()
         return any_marked, any_marked
     values = compact(condition.values)
+    if not hasattr(torch, "aminmax"):  # on these releases `min` and `max` may each wait for the device
+        out_of_range_if_bad = condition.low - condition.is_bad(values).any().long()
+        return out_of_range_if_bad, out_of_range_if_bad
     if condition.ignore is not None:
         values = values.long()
         values = values.masked_fill(values == condition.ignore, condition.low)
-    if hasattr(torch, "aminmax"):
-        return torch.aminmax(values)
-    bad = condition.is_bad(values).sum()  # on these releases `min` and `max` may each wait for the device
-    return condition.low - bad, condition.low - bad
+    return torch.aminmax(values)
 
 
 def suspects(conditions: Sequence[Condition]) -> list[Condition]:
