@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -38,6 +39,8 @@ def fresh_guard():
 
         controls.heal()
     if torch.cuda.is_initialized():
+        if torch.cuda.memory_allocated() > 2**28:
+            gc.collect()  # `pytest.raises(...) as caught` ties a test's tensors into a cycle
         torch.cuda.empty_cache()
 
 
