@@ -20,6 +20,7 @@ def fresh_compiler():
     def reset():
         torch._dynamo.reset()
         torch._dynamo.utils.counters.clear()
+        torchguard.hooks.inductor._graphs.checked = 0
 
     reset()
     yield torch._dynamo.utils.counters
@@ -212,6 +213,18 @@ def test_code_compiled_earlier_still_runs_and_is_reported_once(caplog):
         assert compiled(*arguments).item() == 2
         assert report.unchecked == {"graphs compiled before the guard was first enabled": 1} and not report.checks
     assert caplog.text.count("cannot check graphs compiled before") == 1
+
+
+@inductor
+def test_a_graph_keeps_its_checks_through_uninstall_and_is_not_reported():
+    torchguard.enable()
+    compiled = torch.compile(lambda x, i: x[i] + 1)
+    compiled(torch.ones(2), torch.tensor([0]))
+    torchguard.uninstall()
+    report = torchguard.enable()
+    with pytest.raises(torchguard.InvalidInputError):
+        compiled(torch.ones(2), torch.tensor([2]))
+    assert not report.unchecked
 
 
 @inductor

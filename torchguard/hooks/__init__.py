@@ -6,10 +6,10 @@ import threading
 
 from .. import internals
 from ..policy import Policy
+from . import inductor
 
 if internals.HAS_DISPATCHER_HOOKS:
     from . import dispatcher as layer
-    from . import inductor
 else:
     from . import patches as layer  # type: ignore[no-redef]
 
@@ -31,8 +31,8 @@ def install(policy: Policy) -> None:
         if internals.HAS_DISPATCHER_HOOKS:
             inductor.install()
         _installed = True
-    if internals.compiled_graph_count():
-        policy.tell_unchecked("graphs compiled before the guard was first enabled", internals.compiled_graph_count())
+    if earlier_graphs := inductor.unchecked_graph_count():
+        policy.tell_unchecked("graphs compiled before the guard was first enabled", earlier_graphs)
 
 
 def remove() -> None:

@@ -6,13 +6,14 @@ The passes are wrapped rather than set in Inductor's config, so a user's own pas
 from __future__ import annotations
 
 import functools
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any, Callable
 
 from .. import __version__, internals
 
 _wanted = False
 _undo: dict[str, Callable[[], None]] = {}
+_graphs = SimpleNamespace(checked=0, at_install=0)  # a graph keeps its checks through uninstall() and enable()
 
 
 def _with_checks(wrapped: Callable[..., Any], instance: Any, args: Any, kwargs: Any) -> Any:
@@ -45,6 +46,7 @@ def install() -> None:
 
     global _wanted
     _wanted = True
+    _graphs.at_install = internals.compiled_graph_count()
     for (module, attribute), wrapper in (
         (internals.INDUCTOR_PASSES, _with_checks),
         (internals.INDUCTOR_CACHE_KEY, _with_own_cache_key),
@@ -55,5 +57,11 @@ def install() -> None:
 def remove() -> None:
     global _wanted
     _wanted = False
+    _graphs.checked += max(0, internals.compiled_graph_count() - _graphs.at_install)
     while _undo:
         _undo.popitem()[1]()
+
+
+def unchecked_graph_count() -> int:
+    """Right after `install`: how many graphs were compiled with no hooks in place."""
+    return max(0, internals.compiled_graph_count() - int(_graphs.checked))
