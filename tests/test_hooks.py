@@ -19,6 +19,7 @@ from . import extension
 from .support import RELEASE, ROOT, before, output_of, python, refusal, since
 
 SCORES, GOOD, BAD = torch.linspace(0, 1, 6).view(2, 3), torch.tensor([0, 2]), torch.tensor([0, 7])
+torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 
 
 class Net(nn.Module):
@@ -127,15 +128,22 @@ def test_switching_on_and_off_while_other_threads_run_ops():
     assert outcomes == {True, False}
 
 
-def test_pickle_deepcopy_script_and_trace_keep_working():
+def test_pickle_and_deepcopy_keep_working():
+    net = Net()
+    expected = net(GOOD)
+    torchguard.enable()
+    assert all(torch.equal(each(GOOD), expected) for each in (pickle.loads(pickle.dumps(net)), copy.deepcopy(net)))
+
+
+@torchscript
+def test_script_and_trace_keep_working():
     net = Net()
     expected = net(GOOD)
     torchguard.enable()
     saved = io.BytesIO()
     torch.jit.save(torch.jit.script(net), saved)
     saved.seek(0)
-    copies = [pickle.loads(pickle.dumps(net)), copy.deepcopy(net), torch.jit.load(saved), torch.jit.trace(net, GOOD)]
-    assert all(torch.allclose(each(GOOD), expected) for each in copies)
+    assert all(torch.allclose(each(GOOD), expected) for each in (torch.jit.load(saved), torch.jit.trace(net, GOOD)))
 
 
 PUBLIC = ["torch.inverse", "torch.embedding", "torch.nn.functional.pdist", "torch.linalg.inv", "torch.Tensor.inverse"]
@@ -181,10 +189,16 @@ def test_uninstall_leaves_no_kernel_and_an_op_with_no_rule_never_has_one():
 
 
 @since(2, 4)
-def test_early_imports_torchscript_and_vmap_are_seen():
-    early, scripted = torch.gather, torch.jit.script(Net())
+def test_early_imports_and_vmap_are_seen():
+    early = torch.gather
     assert refusal(early, SCORES[0], 0, BAD).value == 7
     assert refusal(torch.vmap(F.embedding, (0, None)), BAD[:, None], SCORES).value == 7
+
+
+@since(2, 4)
+@torchscript
+def test_torchscript_is_seen():
+    scripted = torch.jit.script(Net())
     with torchguard.guard(), pytest.raises(RuntimeError, match=r"input\[1\] is 7"):
         scripted(BAD)
 
