@@ -26,7 +26,7 @@ def column_parallel(model):
 
 
 WRAPPERS = {"ddp": nn.parallel.DistributedDataParallel, "dtensor": column_parallel}
-if torch.__version__ >= (2, 6):
+if torch.__version__ >= (2, 9):  # on 2.6, FSDP itself fails on the CPU
     WRAPPERS["fsdp"] = sharded
 
 

@@ -21,10 +21,10 @@ def torchrun(*arguments, launcher=()):
 def test_a_correct_run_is_bit_identical_and_gains_no_collective():
     finished = torchrun(JOB, "compare")
     assert finished.returncode == 0, finished.stderr
-    assert finished.stdout.count("identical") == (6 if RELEASE >= (2, 6) else 4)
+    assert finished.stdout.count("identical") == (6 if RELEASE >= (2, 9) else 4)
 
 
-@pytest.mark.parametrize("wrapper", ["ddp", pytest.param("fsdp", marks=since(2, 6))])
+@pytest.mark.parametrize("wrapper", ["ddp", pytest.param("fsdp", marks=since(2, 9))])
 def test_a_bad_label_names_its_rank_and_ends_the_job(wrapper):
     finished = torchrun(JOB, wrapper, launcher=["-m", "torchguard", "run"])
     assert finished.returncode != 0
