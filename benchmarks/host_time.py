@@ -40,14 +40,17 @@ def calls():
 @contextlib.contextmanager
 def empty_hook(op):
     """One entry into Python that does nothing."""
-    below, redispatch = internals.keys_after(internals.DispatchKey.BackendSelect), internals.redispatcher(op)
+    below, redispatch = (
+        internals.dispatch.keys_after(internals.dispatch.DispatchKey.BackendSelect),
+        internals.dispatch.redispatcher(op),
+    )
     library = torch.library.Library("aten", "IMPL")
-    key = "AutogradCUDA" if internals.is_composite(op) else "BackendSelect"
+    key = "AutogradCUDA" if internals.dispatch.is_composite(op) else "BackendSelect"
     library.impl(op, lambda keys, *args, **kwargs: redispatch(keys & below, *args, **kwargs), key, with_keyset=True)
     try:
         yield
     finally:
-        internals.unregister(library)
+        internals.dispatch.unregister(library)
 
 
 def table(seconds):

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import torchguard
-from torchguard.runtime.internals import BUILD
+from torchguard.runtime.installed import BUILD
 
 from . import drygpu
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import importlib
 import os
@@ -65,13 +64,13 @@ def guard(
     locate: probe the GPU after every call and line, and raise KernelError where a kernel fails. Slow.
     """
     if _is_in_whole_graph():
-        return _unguarded_graph()  # type: ignore[return-value]
+        return _whole_graph().guard()  # type: ignore[no-any-return]
     return _Guard(dataclasses.replace(_settings(strict, skip, wait, finite), locate=_flag("locate", locate)))
 
 
 def paused() -> Scope[None]:
     """Turn checks and fallbacks off for this thread or task, as a `with` block or a decorator."""
-    return _paused_graph() if _is_in_whole_graph() else _Pause()  # type: ignore[return-value]
+    return _whole_graph().paused() if _is_in_whole_graph() else _Pause()
 
 
 def skipping(limit: int = 10) -> ContextManager[None]:
@@ -103,7 +102,7 @@ class _Guard(Scope[Report]):
         self._settings, self._report = settings, Report()
 
     def _for_this_call(self) -> ContextManager[Any]:
-        return _unguarded_graph() if _is_in_whole_graph() else self
+        return _whole_graph().guard() if _is_in_whole_graph() else self
 
     def _open(self) -> tuple[Policy, Report]:
         from . import hooks
@@ -131,7 +130,7 @@ class _Guard(Scope[Report]):
 
 class _Pause(Scope[None]):
     def _for_this_call(self) -> ContextManager[Any]:
-        return _paused_graph() if _is_in_whole_graph() else self
+        return _whole_graph().paused() if _is_in_whole_graph() else self
 
     def _open(self) -> tuple[None, None]:
         return None, None
@@ -139,29 +138,13 @@ class _Pause(Scope[None]):
 
 def _is_in_whole_graph() -> bool:
     """Whether Dynamo is tracing this call, and may not break the graph to open a real block."""
-    if "torch" not in sys.modules:
-        return False
-    from .runtime import internals
-
-    return internals.forbids_graph_breaks()
+    return "torch" in sys.modules and _whole_graph().is_being_traced()
 
 
-def _paused_graph() -> ContextManager[Any]:
-    from .runtime import internals
+def _whole_graph() -> Any:
+    from .runtime import whole_graph
 
-    return internals.paused_in_graph()
-
-
-_NO_COUNTS = Report()  # older Dynamo cannot trace the making of one
-
-
-def _unguarded_graph() -> ContextManager[Report]:
-    from .runtime import internals
-
-    internals.tell_while_tracing(
-        "torchguard.guard() has no effect in a fullgraph=True function. Put it around the call."
-    )
-    return contextlib.nullcontext(_NO_COUNTS)
+    return whole_graph
 
 
 def _replace_default(settings: Policy | None) -> None:
@@ -173,16 +156,16 @@ def _replace_default(settings: Policy | None) -> None:
 def _settings(strict: bool, skip: Iterable[str], wait: bool, finite: str | None) -> Policy:
     _import_torch()
     from . import rules
-    from .runtime import internals
+    from .runtime.installed import require_dispatcher_hooks
 
     if finite is not None and finite not in ("step", "op"):
         raise ValueError(f'finite must be None, "step" or "op", not {finite!r}')
     level = None if finite is None else Finite(finite)
     settings = Policy(_flag("strict", strict), rules.expand_names(skip), wait=_flag("wait", wait), finite=level)
     if level:
-        internals.require_dispatcher_hooks(f"finite={finite!r}")
+        require_dispatcher_hooks(f"finite={finite!r}")
     if not settings.wait:
-        internals.require_dispatcher_hooks("wait=False")
+        require_dispatcher_hooks("wait=False")
     return settings
 
 

@@ -161,7 +161,7 @@ def test_a_guard_block_inside_a_whole_graph_compiles_and_says_that_it_does_nothi
 def test_a_renamed_private_name_leaves_code_unchecked_and_says_so_once(name, monkeypatch, caplog):
     from torchguard.hooks import inductor
 
-    module, _ = known = getattr(internals, name)
+    module, _ = known = getattr(internals.inductor, name)
     renamed = {(module, "renamed") if key == known else key: wrapper for key, wrapper in inductor._WRAPPERS.items()}
     monkeypatch.setattr(inductor, "_WRAPPERS", renamed)
     for _ in range(2):

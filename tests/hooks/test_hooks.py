@@ -40,7 +40,9 @@ class Net(nn.Module):
 
 @since(2, 4)
 def test_every_hooked_op_exists():
-    missing = {name for name in rules.by_op(rules.RULES) if "::" not in name and hooks.layer.find_op(name) is None}
+    missing = {
+        name for name in rules.by_op(rules.RULES) if "::" not in name and internals.dispatch.find_op(name) is None
+    }
     too_new = {"_grouped_mm", "_scaled_grouped_mm", "_scaled_dot_product_cudnn_attention_backward"}
     assert missing <= {"cholesky", "cholesky.out", *(too_new if RELEASE < (2, 9) else ())}
 
@@ -158,9 +160,9 @@ PUBLIC = ["torch.inverse", "torch.embedding", "torch.nn.functional.pdist", "torc
 PUBLIC += ["torch.sparse_coo_tensor", "torch._assert_async"]
 
 
-@pytest.mark.parametrize("name", [name for name in PUBLIC if internals.lookup(name)])
+@pytest.mark.parametrize("name", [name for name in PUBLIC if internals.names.lookup(name)])
 def test_functions_copy_and_pickle_as_before(name):
-    original = internals.lookup(name)
+    original = internals.names.lookup(name)
 
     def outcome(action, function):
         try:
@@ -173,7 +175,7 @@ def test_functions_copy_and_pickle_as_before(name):
 
     expected = outcome(round_trip, original)
     torchguard.enable()
-    current = internals.lookup(name)
+    current = internals.names.lookup(name)
     assert current == original and {original: 1}[current] and current.__name__ == original.__name__
     assert (outcome(copy.copy, current), outcome(copy.deepcopy, current)) == (original, original)
     assert outcome(round_trip, current) == expected
@@ -182,11 +184,11 @@ def test_functions_copy_and_pickle_as_before(name):
 @before(2, 4)
 def test_uninstall_puts_back_the_very_same_objects():
     sources = [source for source, *_ in hooks.layer.present()]
-    originals, class_before = list(map(internals.lookup, sources)), dict(vars(torch.Tensor))
+    originals, class_before = list(map(internals.names.lookup, sources)), dict(vars(torch.Tensor))
     torchguard.enable()
-    assert not any(internals.lookup(source) is original for source, original in zip(sources, originals))
+    assert not any(internals.names.lookup(source) is original for source, original in zip(sources, originals))
     torchguard.uninstall()
-    assert all(internals.lookup(source) is original for source, original in zip(sources, originals))
+    assert all(internals.names.lookup(source) is original for source, original in zip(sources, originals))
     assert dict(vars(torch.Tensor)) == class_before
 
 

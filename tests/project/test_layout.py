@@ -50,7 +50,7 @@ def test_the_state_and_the_table_of_limits_need_no_torch():
     assert "checks/ring.py" not in free
 
 
-def test_private_torch_names_stay_in_one_module():
+def test_private_torch_names_stay_in_one_package():
     """A private attribute that the package does not define is torch's, and so is a private module's name."""
     own = set(NOT_TORCHS)
     for _, tree in nodes():
@@ -64,12 +64,12 @@ def test_private_torch_names_stay_in_one_module():
         text = getattr(node, "value", None) if isinstance(node, ast.Constant) else getattr(node, "module", None)
         return isinstance(text, str) and bool(re.search(r"torch\._[A-Za-z]", text))
 
-    assert [str(path) for path, tree in nodes() if any(map(is_private, tree))] == ["runtime/internals.py"]
+    assert {str(path.parent) for path, tree in nodes() if any(map(is_private, tree))} == {"runtime/internals"}
 
 
-@pytest.mark.parametrize("name", internals.EXPECTED)
+@pytest.mark.parametrize("name", internals.names.EXPECTED)
 def test_private_torch_names_exist(name):
-    first, gone = internals.EXPECTED[name]
+    first, gone = internals.names.EXPECTED[name]
     if not first <= RELEASE < gone:
         pytest.skip("not used on this release")
-    assert internals.lookup(name) is not None
+    assert internals.names.lookup(name) is not None

@@ -23,7 +23,7 @@ def guarded(device, monkeypatch):
 
     def run(rule, name, *args, **kwargs):
         with torchguard.guard() as report:
-            function = internals.lookup(name)
+            function = internals.names.lookup(name)
             if device == "cuda":
                 result = function(*args, **kwargs)
             else:
@@ -43,7 +43,7 @@ def data(device):
 def compare(guarded, rule, name, *args, **kwargs):
     """Backward passes run after the guard's block has ended."""
     leaves = [tensor for tensor in tensors_in(args) if tensor.requires_grad]
-    expected = list(tensors_in(internals.lookup(name)(*args, **kwargs)))
+    expected = list(tensors_in(internals.names.lookup(name)(*args, **kwargs)))
     actual = list(tensors_in(guarded(rule, name, *args, **kwargs)))
     with torch.no_grad():
         without_grad = list(tensors_in(guarded(rule, name, *args, **kwargs)))

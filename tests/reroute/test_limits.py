@@ -125,14 +125,14 @@ SILENT = [row for row in LIMITS if "silently" in row.outcome.value and row.fixed
 @since(2, 4)
 @pytest.mark.parametrize("row", SILENT, ids=lambda row: row.call)
 def test_a_graph_cannot_reach_a_silently_wrong_kernel_unseen(row):
-    from torchguard.hooks.dispatcher import find_op
+    from torchguard.runtime.internals.dispatch import find_op
 
     def sees_it(rule):
         if rule.escapes_in_graphs:
             return row.measure == "elements"
         if row.backward:
             return rule.sizes.is_backward_kernel
-        return any(not internals.is_composite(op) for op in filter(None, map(find_op, rule.ops)))
+        return any(not internals.dispatch.is_composite(op) for op in filter(None, map(find_op, rule.ops)))
 
     of_its_name = [rule for rule in rules.RULES if rule.name == row.rule and not rule.checks_values]
     assert any(sees_it(rule) for rule in of_its_name if not row.forms or rule.sizes.form in row.forms)

@@ -162,7 +162,7 @@ def test_a_recurrence_runs_without_cudnn_and_leaves_it_on(shrink, monkeypatch):
     layer, x, seen = torch.nn.RNN(2, 3, batch_first=True).double(), torch.randn(2, 7, 2).double(), []
     expected, layer, was_enabled = layer(x), layer.cuda(), torch.backends.cudnn.enabled
     shrink("rnn", "", 7, when=None)
-    switch = rule.internals.set_cudnn_enabled
+    switch = rule.internals.cuda.set_cudnn_enabled
     monkeypatch.setattr(rule.internals, "set_cudnn_enabled", lambda on: (seen.append(on), switch(on)))
     with torchguard.guard() as report:
         layer(x[:, :6].cuda())

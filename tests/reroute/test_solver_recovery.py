@@ -117,16 +117,17 @@ def test_each_solver_recovers(rule, routine, name, make, options, break_):
     on_gpu = [tensor.cuda() for tensor in inputs]
     break_(routine)
     with raises_plainly(SOLVER_ERROR):
-        internals.lookup(name)(*on_gpu, **options)
+        internals.names.lookup(name)(*on_gpu, **options)
     with torchguard.guard() as report:
         assert_close(
-            first(internals.lookup(name)(*on_gpu, **options)), first(internals.lookup(name)(*inputs, **options))
+            first(internals.names.lookup(name)(*on_gpu, **options)),
+            first(internals.names.lookup(name)(*inputs, **options)),
         )
     assert report.fallbacks == {rule: 1}
     with torchguard.guard(strict=True), pytest.raises(
         torchguard.UnsafeCallError, match="the GPU's solver failed"
     ) as caught:
-        internals.lookup(name)(*on_gpu, **options)
+        internals.names.lookup(name)(*on_gpu, **options)
     with pytest.raises(torchguard.UnsafeCallError):
         exec(caught.value.reproducer(), {})
 
@@ -137,9 +138,9 @@ def test_the_gradient_does_not_need_the_broken_routine(rule, routine, name, make
     on_gpu = [tensor.detach().cuda().requires_grad_() for tensor in inputs]
     break_(routine)
     with torchguard.guard():
-        result = first(internals.lookup(name)(*on_gpu, **options))
+        result = first(internals.names.lookup(name)(*on_gpu, **options))
     result.sum().backward()
-    first(internals.lookup(name)(*inputs, **options)).sum().backward()
+    first(internals.names.lookup(name)(*inputs, **options)).sum().backward()
     for mine, expected in zip(on_gpu, inputs):
         assert_close(mine.grad, expected.grad)
 

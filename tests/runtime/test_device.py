@@ -48,7 +48,7 @@ def test_a_triton_kernel_is_named_through_its_launcher():
         exec(source, namespace := {"__name__": module})
         function = namespace["JITFunction"]()
         function.fn = add_kernel
-        names[module] = internals.triton_kernel_launched_by(function.run())
+        names[module] = internals.frames.triton_kernel_launched_by(function.run())
     assert names == {"triton.runtime.jit": "add_kernel", "mine": None}
 
 

@@ -11,7 +11,6 @@ import torch
 from ..errors import GuardError, KernelError
 from ..explain import kernel_errors
 from ..runtime import device, internals, origin, stack
-from ..runtime.internals import stream_is_capturing
 from ..runtime.origin import Origin, capture
 from ..runtime.tensors import compact
 from ..state import faults
@@ -46,7 +45,7 @@ def enforce(policy: Policy, requests: Sequence[Request], cpu_error: Exception | 
                 shape, on_gpu = values.shape, values.is_cuda
                 if 0 in shape:
                     continue
-                capturing = on_gpu and stream_is_capturing()
+                capturing = on_gpu and internals.cuda.stream_is_capturing()
                 is_silent = rule.keeps_its_wait or not condition.has_assert
                 if not capturing and (policy.wait or not on_gpu or (is_silent and not traced)):
                     to_read.append((request, condition))
@@ -93,7 +92,9 @@ def _assert_on_device(condition: Condition) -> None:
         table = values.new_empty((), dtype=torch.bool).expand(int(condition.high) + 1, *values.shape[1:])
         table.gather(0, condition.without_ignored(values))
     else:
-        internals.assert_on_device(~(condition.is_bad(values) if condition.marked is None else condition.marked).any())
+        internals.cuda.assert_on_device(
+            ~(condition.is_bad(values) if condition.marked is None else condition.marked).any()
+        )
 
 
 def _could_not_screen(policy: Policy, request: Request, error: Exception) -> None:

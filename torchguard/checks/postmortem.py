@@ -14,6 +14,7 @@ import wrapt
 from ..errors import KernelError
 from ..explain import kernel_errors
 from ..runtime import abort, device, internals
+from ..runtime.installed import HAS_DISPATCHER_HOOKS
 from ..state import policy
 from ..state.faults import attempt, unless_it_fails
 from ..state.log import logger
@@ -28,7 +29,7 @@ _lock = threading.RLock()
 
 def explanation(error: BaseException) -> str | None:
     """For a CUDA error. None if nothing was recorded, or the context has survived, so that no assert has failed."""
-    with _lock, policy.own_work(), internals.unobserved():
+    with _lock, policy.own_work(), internals.modes.unobserved():
         if not is_armed or not any(device.is_dead(torch.device("cuda", index)) for index in _devices()):
             return None
         if _has_explained:
@@ -126,7 +127,7 @@ def arm() -> bool:
     """Called before the first record that nothing waits for. It stays armed, since a CUDA graph goes on recording."""
     global is_armed
     with _lock:
-        if is_armed or not internals.HAS_DISPATCHER_HOOKS:
+        if is_armed or not HAS_DISPATCHER_HOOKS:
             return is_armed
         is_armed = True
         from ..explain import invalid_input  # noqa: F401  an abort is no time to import

@@ -6,7 +6,7 @@ from typing import Sequence, TypeVar
 
 import torch
 
-from ..runtime import internals
+from ..runtime.installed import HAS_DISPATCHER_HOOKS
 from ..runtime.tensors import compact
 from . import recorder
 from .conditions import Condition
@@ -25,7 +25,7 @@ def suspects(owned: Sequence[tuple[T, Condition]]) -> list[tuple[T, Condition]]:
         return [] if _holds(condition, _evidence(condition)) else [owned[0]]
     evidence = [_evidence(condition) for _, condition in owned]
     on_gpu = [at for at, tensor in enumerate(evidence) if tensor.is_cuda]
-    if len(on_gpu) > 1 and internals.HAS_DISPATCHER_HOOKS:
+    if len(on_gpu) > 1 and HAS_DISPATCHER_HOOKS:
         for at, copy in zip(on_gpu, recorder.fetch([evidence[at] for at in on_gpu])):
             evidence[at] = copy
     return [pair for pair, tensor in zip(owned, evidence) if not _holds(pair[1], tensor)]

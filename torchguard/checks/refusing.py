@@ -38,7 +38,7 @@ def refuse_the_first(
 
 def _refusal(request: Request, condition: Condition, cpu_error: Exception | None) -> InvalidInputError | None:
     """None if a full count finds the condition met."""
-    with device.waits_allowed(), internals.no_torch_function():
+    with device.waits_allowed(), internals.modes.no_torch_function():
         survey = faults.attempt(lambda: take_survey(condition))
         if survey is not None and not survey.count:
             return None

@@ -73,7 +73,7 @@ class ValueRule(Rule):
         return self._kernel_first(call) if is_the_check else self._check_first(call)
 
     def _check_first(self, call: Call) -> Handler:
-        name, source, running_node, new = self.name, call.source, internals.running_node, tuple.__new__
+        name, source, running_node, new = self.name, call.source, internals.autograd.running_node, tuple.__new__
 
         def handle(args: Args, kwargs: Options) -> Any:
             outer = blocks.get()

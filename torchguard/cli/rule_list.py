@@ -7,7 +7,7 @@ from typing import Sequence
 import torch
 
 from .. import hooks, rules
-from ..runtime import internals
+from ..runtime.installed import BUILD
 from ..runtime.releases import Backend
 
 
@@ -20,11 +20,7 @@ def _state(name: str, active: set[str]) -> str:
         return "active"
     if any(rule.is_needed() for rule in rules.RULES if rule.name == name):
         return "inactive: needs torch 2.4 or later"
-    return (
-        "inactive: a CPU-only build"
-        if internals.BUILD.backend is Backend.CPU
-        else "inactive: this torch does not need it"
-    )
+    return "inactive: a CPU-only build" if BUILD.backend is Backend.CPU else "inactive: this torch does not need it"
 
 
 def rule_list() -> str:

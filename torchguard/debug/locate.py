@@ -69,8 +69,8 @@ def _may_have_launched() -> bool:
 
 
 def _launcher_name(frame: FrameType) -> str | None:
-    kernel = internals.triton_kernel_launched_by(each for each, _ in traceback.walk_stack(frame))
-    return f"the Triton kernel {kernel}" if kernel else internals.op_called_by(frame)
+    kernel = internals.frames.triton_kernel_launched_by(each for each, _ in traceback.walk_stack(frame))
+    return f"the Triton kernel {kernel}" if kernel else internals.frames.op_called_by(frame)
 
 
 def _python_name(frame: FrameType) -> str:
@@ -170,7 +170,7 @@ class _Locator:
         sites = [stack.Site(frame.f_code.co_filename, line) for frame, line in reversed(raised_through)]
         sites = [site for site in sites if not stack.is_plumbing(site.file)]
         raised_at, name = self.last_raised
-        if kernel := internals.triton_kernel_launched_by(frame for frame, _ in reversed(raised_through)):
+        if kernel := internals.frames.triton_kernel_launched_by(frame for frame, _ in reversed(raised_through)):
             name = f"the Triton kernel {kernel}"
         elif raised_at[:1] != sites[:1] or not name:
             name = "an op on this line"
@@ -178,7 +178,7 @@ class _Locator:
 
     # Python removes a profile or trace function that raises, so each of the two puts the other back.
 
-    @internals.never_compiled
+    @internals.dynamo.never_compiled
     def on_call(self, frame: FrameType, event: str, arg: Any) -> None:
         if self.traces and sys.gettrace() is None:
             self._trace_running_frames()
@@ -197,13 +197,13 @@ class _Locator:
             if self.found and not _may_be_cleaning_up(running) and not _enters_or_exits(frame, arg):
                 self.raise_found()
 
-    @internals.never_compiled
+    @internals.dynamo.never_compiled
     def on_frame(self, frame: FrameType, event: str, arg: Any) -> Callable[..., Any] | None:
         if stack.is_plumbing(frame.f_code.co_filename):
             return None
         previous = frame.f_lineno
 
-        @internals.never_compiled
+        @internals.dynamo.never_compiled
         def on_line(frame: FrameType, event: str, arg: Any) -> Callable[..., Any] | None:
             nonlocal previous
             if self.profiles and sys.getprofile() is None:
@@ -222,7 +222,7 @@ def _reaching_backward(settings: policy.Policy) -> contextlib.AbstractContextMan
     """A GPU's backward pass has a thread of its own, with its own profile function and its own pending error."""
     if hasattr(torch.autograd, "set_multithreading_enabled"):
         return torch.autograd.set_multithreading_enabled(False)
-    original = internals.CustomBackward.apply
+    original = internals.autograd.CustomBackward.apply
 
     def apply(*args: Any) -> Any:
         outer = policy.blocks.set((policy.Block(apply, settings),))
@@ -235,8 +235,8 @@ def _reaching_backward(settings: policy.Policy) -> contextlib.AbstractContextMan
 
     undo = contextlib.ExitStack()
     if original.__module__ != __name__:
-        internals.CustomBackward.apply = apply
-        undo.callback(setattr, internals.CustomBackward, "apply", original)
+        internals.autograd.CustomBackward.apply = apply
+        undo.callback(setattr, internals.autograd.CustomBackward, "apply", original)
     return undo
 
 

@@ -70,7 +70,7 @@ def _values(tensor: torch.Tensor) -> list[Fact]:
         return [*facts, ("values", "none (empty)")]
     flat = compact(values).reshape(-1)
     extremes, nans, infs = [], 0, 0
-    with internals.no_torch_function():
+    with internals.modes.no_torch_function():
         for chunk in flat.split(_CHUNK):
             chunk = chunk.cpu()
             chunk = widened(chunk.abs() if chunk.is_complex() else chunk)

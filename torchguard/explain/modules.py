@@ -62,7 +62,7 @@ def locate(module: Module, roots: Iterable[Module]) -> Located | None:
 
 def all_models() -> list[Module]:
     """Every module in the process that is part of no other, the largest first. For use once the stack is gone."""
-    found = [each for each in gc.get_objects() if is_module(each) and internals.is_initialized(each)]
+    found = [each for each in gc.get_objects() if is_module(each) and internals.modules.is_initialized(each)]
     parts = {id(child) for module in found for child in module.children()}
     return _largest_first(module for module in found if id(module) not in parts)
 

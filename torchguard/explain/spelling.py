@@ -66,7 +66,7 @@ def shape_as_passed(name: str, tensor: torch.Tensor) -> torch.Size:
     if frame.f_back and frame.f_code.co_name == "embedding_bag" and name == "input" and len(variables["offsets"]):
         # It overwrites a 2-D input with a flat view, so look for the original in the view's base and in the caller.
         shape = len(variables["offsets"]), tensor.numel() // len(variables["offsets"])
-        candidates = tensors_in([internals.view_base(tensor), *frame.f_back.f_locals.values()])
+        candidates = tensors_in([internals.tensors.view_base(tensor), *frame.f_back.f_locals.values()])
         originals = (each for each in candidates if each.shape == shape and each.data_ptr() == tensor.data_ptr())
         return next(originals, tensor).shape
     passed = variables.get(name)

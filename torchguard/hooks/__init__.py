@@ -10,10 +10,11 @@ import wrapt
 
 from ..runtime import internals
 from ..runtime.calls import Rule
+from ..runtime.installed import HAS_DISPATCHER_HOOKS
 from ..state.policy import Policy
 from . import inductor
 
-if internals.HAS_DISPATCHER_HOOKS:
+if HAS_DISPATCHER_HOOKS:
     from . import dispatcher as layer
 else:
     from . import patches as layer  # type: ignore[no-redef]
@@ -32,7 +33,7 @@ def install(policy: Policy) -> None:
         return
     with _lock:
         is_first = not _served
-        if is_first and internals.HAS_DISPATCHER_HOOKS:
+        if is_first and HAS_DISPATCHER_HOOKS:
             inductor.install()
         _hook(policy.skip)
         _served.add(policy.skip)
@@ -65,7 +66,7 @@ def remove() -> None:
     with _lock:
         if _served:
             layer.remove()
-            if internals.HAS_DISPATCHER_HOOKS:
+            if HAS_DISPATCHER_HOOKS:
                 inductor.remove()
             _served.clear()
             _hooked.clear()

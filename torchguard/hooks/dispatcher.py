@@ -18,25 +18,19 @@ from ..runtime.calls import Args, Call, Handler, Options, Rule, make_call
 from ..runtime.tensors import tensors_in
 from . import functions, inductor, lookalike
 
-Key = internals.DispatchKey
+Key = internals.dispatch.DispatchKey
 
 
 def _without(keys: Any, *unwanted: Any) -> Any:
-    return functools.reduce(operator.sub, map(internals.key_set, unwanted), keys)
+    return functools.reduce(operator.sub, map(internals.dispatch.key_set, unwanted), keys)
 
 
-_BELOW = internals.keys_after(Key.BackendSelect)
-_BELOW_AUTOGRAD = _without(internals.keys_after(Key.AutogradOther), Key.BackendSelect)
+_BELOW = internals.dispatch.keys_after(Key.BackendSelect)
+_BELOW_AUTOGRAD = _without(internals.dispatch.keys_after(Key.AutogradOther), Key.BackendSelect)
 _SPARSE = (Key.SparseCPU, Key.SparseCUDA)
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 _libraries: dict[str, torch.library.Library] = {}  # by namespace
-
-
-def find_op(name: str) -> Any:
-    namespace, _, name = name.rpartition("::")
-    packet, _, overload = name.partition(".")
-    return getattr(getattr(getattr(torch.ops, namespace or "aten"), packet, None), overload or "default", None)
 
 
 def active_rules() -> list[Rule]:
@@ -46,7 +40,7 @@ def active_rules() -> list[Rule]:
 def install(wanted: Sequence[Rule]) -> None:
     functions.install(wanted)
     for rule in wanted:
-        for op in filter(None, map(find_op, rule.ops)):  # ops come and go between releases
+        for op in filter(None, map(internals.dispatch.find_op, rule.ops)):  # ops come and go between releases
             if op.namespace not in _libraries:
                 _libraries[op.namespace] = torch.library.Library(op.namespace, "IMPL")
             library = _libraries[op.namespace]
@@ -55,25 +49,25 @@ def install(wanted: Sequence[Rule]) -> None:
             if rule.above_autograd:
                 for key in ("AutogradCUDA", "AutogradCPU") if rule.checks_values else ("AutogradCUDA",):
                     library.impl(op, _kernel(op, rule, _route_above_autograd), key, with_keyset=True)
-            internals.forget_routes(op)
+            internals.dispatch.forget_routes(op)
 
 
 def remove() -> None:
     lookalike.restore()
     while _libraries:
-        internals.unregister(_libraries.popitem()[1])
+        internals.dispatch.unregister(_libraries.popitem()[1])
 
 
 def _kernel(op: Any, rule: Rule, route: Callable[[Any, Rule, Any], Handler]) -> Callable[..., Any]:
     """All that depends only on the keys is decided once for each set of them."""
-    identity = internals.key_set_as_int or str
+    identity = internals.dispatch.key_set_as_int or str
     handlers: dict[object, Handler] = {}
 
     def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         handler = handlers.get(identity(keys)) or handlers.setdefault(identity(keys), route(op, rule, keys))
         return handler(args, kwargs)
 
-    return internals.never_compiled(kernel)
+    return internals.dynamo.never_compiled(kernel)
 
 
 def _concerns(rule: Rule, backend: Any) -> bool:
@@ -85,7 +79,7 @@ def _concerns(rule: Rule, backend: Any) -> bool:
 
 def _bind(op: Any, rule: Rule, backend: Any, step: functools.partial[Any], anywhere: Callable[[Any], Any]) -> Handler:
     """`step` runs this call from the hook's position. `anywhere(op)` runs any call, as a fallback needs to."""
-    writes = internals.writes_to_arguments(op)
+    writes = internals.dispatch.writes_to_arguments(op)
     facts: dict[str, Any] = {"source": f"torch.ops.{op}", "on_cpu": backend in (Key.CPU, Key.SparseCPU)}
     functional = getattr(op.overloadpacket, "default", op) if writes else op
     for_fallbacks: Call | None = None if rule.checks_values else make_call(anywhere(functional), writes=False, **facts)
@@ -94,11 +88,11 @@ def _bind(op: Any, rule: Rule, backend: Any, step: functools.partial[Any], anywh
 
 def _route_below_autograd(op: Any, rule: Rule, keys: Any) -> Handler:
     below = keys & _BELOW
-    backend, step = below.highestPriorityTypeId(), functools.partial(internals.redispatcher(op), below)
+    backend, step = below.highestPriorityTypeId(), functools.partial(internals.dispatch.redispatcher(op), below)
     if not _concerns(rule, backend):
         return lambda args, kwargs: step(*args, **kwargs)
     if op is torch.ops.aten.embedding.default and backend == Key.CUDA:
-        step = functools.partial(_embedding, internals.redispatcher(torch.ops.aten.index_select.default), step)
+        step = functools.partial(_embedding, internals.dispatch.redispatcher(torch.ops.aten.index_select.default), step)
     return _bind(op, rule, backend, step, lambda op: functools.partial(_redispatch_by_arguments, op))
 
 
@@ -112,30 +106,50 @@ def _embedding(index_select: Any, whole: Any, weight: torch.Tensor, ids: torch.T
 
 
 def _redispatch_by_arguments(op: Any, /, *args: Any, **kwargs: Any) -> Any:
-    keys = functools.reduce(operator.or_, map(internals.keys_of, tensors_in([*args, *kwargs.values()])))
-    return internals.redispatcher(op)(keys & _BELOW, *args, **kwargs)
+    keys = functools.reduce(operator.or_, map(internals.dispatch.keys_of, tensors_in([*args, *kwargs.values()])))
+    return internals.dispatch.redispatcher(op)(keys & _BELOW, *args, **kwargs)
+
+
+def _autograd_kernel(op: Any) -> Callable[..., Any]:
+    """The kernel that torch would run on a device's Autograd key, were no hook registered there."""
+    key = Key.CompositeImplicitAutograd if internals.dispatch.is_composite(op) else Key.Autograd
+    native = internals.dispatch.kernel_at(op, key)
+
+    def autograd_kernel(*args: Any, **kwargs: Any) -> Any:
+        if internals.dispatch.is_traced_by_a_compiler():  # compile and export trace through kernels written in Python
+            for candidate in (key, Key.Autograd):
+                if candidate in op.py_kernels:
+                    return op.py_kernels[candidate](*args, **kwargs)
+        with internals.modes.no_torch_function():
+            return native(*args, **kwargs)
+
+    return autograd_kernel
 
 
 def _route_above_autograd(op: Any, rule: Rule, keys: Any) -> Handler:
     # Fake tensors, subclasses, modes and function transforms all put a key above the backend's.
-    below, original = keys & _BELOW_AUTOGRAD, internals.autograd_kernel(op)
+    below, original = keys & _BELOW_AUTOGRAD, _autograd_kernel(op)
     backend = _without(below, Key.ADInplaceOrView).highestPriorityTypeId()
     if _concerns(rule, backend) and not keys.has(Key.PythonDispatcher):
         # Autograd has the same kernel under another of its keys. With no BackendSelect, Python is not entered again.
-        next_keys = keys & _BELOW if internals.is_composite(op) else below | internals.key_set(Key.AutogradOther)
-        step = functools.partial(internals.redispatcher(op), next_keys)
-        return _bind(op, rule, backend, step, internals.autograd_kernel)
+        next_keys = (
+            keys & _BELOW
+            if internals.dispatch.is_composite(op)
+            else below | internals.dispatch.key_set(Key.AutogradOther)
+        )
+        step = functools.partial(internals.dispatch.redispatcher(op), next_keys)
+        return _bind(op, rule, backend, step, _autograd_kernel)
 
     under_a_mode = None
     if not rule.checks_values and _without(below, Key.ADInplaceOrView, Key.Python).highestPriorityTypeId() == Key.CUDA:
-        under_a_mode = _bind(op, rule, Key.CUDA, functools.partial(original), internals.autograd_kernel)
+        under_a_mode = _bind(op, rule, Key.CUDA, functools.partial(original), _autograd_kernel)
 
     watch = rule.watch_for_escapes(f"torch.ops.{op}")
 
     def handle(args: Args, kwargs: Options) -> Any:
         if watch:
             watch(args, kwargs)
-        if internals.is_traced_by_a_compiler():
+        if internals.dispatch.is_traced_by_a_compiler():
             return inductor.trace_composite(op, rule, original, args, kwargs)
         if under_a_mode and all(type(tensor) in _PLAIN_TYPES for tensor in tensors_in(args)):
             return under_a_mode(args, kwargs)

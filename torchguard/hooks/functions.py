@@ -21,7 +21,7 @@ def install(wanted: Iterable[Rule]) -> None:
             source = f"torch.sparse_{layout}_tensor"
             lookalike.replace(source, functools.partial(_construct, source))
     if assertions.assert_async in wanted:
-        lookalike.replace(internals.ASSERT_ASYNC, _assert)
+        lookalike.replace(internals.cuda.ASSERT_ASYNC, _assert)
 
 
 def _is_the_programs_call() -> bool:
@@ -36,8 +36,8 @@ def _construct(source: str, original: Callable[..., Any], args: Args, kwargs: Op
         return original(*args, **kwargs)
     torch_checks = torch_checks or torch.sparse.check_sparse_tensor_invariants.is_enabled()  # with a device-side assert
     built = original(*args, **{**kwargs, "check_invariants": False}) if torch_checks else original(*args, **kwargs)
-    if type(built) is torch.Tensor and not internals.is_traced_or_transformed():
-        parts = internals.parts_of_sparse(built.detach())
+    if type(built) is torch.Tensor and not internals.modes.is_traced_or_transformed():
+        parts = internals.tensors.parts_of_sparse(built.detach())
         if lookalike.plain_device_type(parts, {}):
             rule, options = (sparse.coo, {}) if built.is_sparse else (sparse.compressed, {"layout": built.layout})
             rule.enforce_on(source, (*parts, list(built.shape)), options)
@@ -48,5 +48,5 @@ def _assert(original: Callable[..., Any], args: Args, kwargs: Options) -> Any:
     kind = lookalike.plain_device_type(args, kwargs) if _is_the_programs_call() else None
     if kind is None:
         return original(*args, **kwargs)
-    call = make_call(original, source=internals.ASSERT_ASYNC, on_cpu=kind == "cpu", writes=False)
+    call = make_call(original, source=internals.cuda.ASSERT_ASYNC, on_cpu=kind == "cpu", writes=False)
     return assertions.assert_async.bind(call)(args, kwargs)

@@ -28,7 +28,7 @@ class _Function(wrapt.CallableObjectProxy):  # type: ignore[type-arg]
         super().__init__(original)
         self._self_serve = serve
 
-    @internals.never_compiled
+    @internals.dynamo.never_compiled
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if policy.current() is None:
             return self.__wrapped__(*args, **kwargs)
@@ -54,20 +54,20 @@ class _Method(_Function):
 
 
 def original_at(source: str) -> Any:
-    found = internals.lookup(source)
+    found = internals.names.lookup(source)
     return found.__wrapped__ if type(found) in (_Function, _Method) else found
 
 
 def replace(source: str, serve: Serve) -> None:
     """Again for the same function, it only changes what serves it."""
     path, _, name = source.rpartition(".")
-    owner, original = internals.lookup(path), original_at(source)
+    owner, original = internals.names.lookup(path), original_at(source)
     if type(getattr(owner, name)) in (_Function, _Method):
         getattr(owner, name)._self_serve = serve
         return
     wrapper = (_Method if owner is torch.Tensor else _Function)(original, serve)
     _wrappers.append(wrapper)
-    internals.copy_script_binding(original, wrapper)
+    internals.jit.copy_binding(original, wrapper)
     _undo.append((lambda: setattr(owner, name, original)) if name in vars(owner) else (lambda: delattr(owner, name)))
     setattr(owner, name, wrapper)
     if owner is torch and original.__module__ is None:  # torch.fx would search torch for the original, in vain
@@ -83,7 +83,7 @@ def restore() -> None:
 def plain_device_type(args: Args, kwargs: Options) -> str | None:
     """ "cpu" or "cuda" if the call is on ordinary dense tensors of one device and nothing is recording it."""
     tensors = list(tensors_in([*args, *kwargs.values()]))
-    if not (args and isinstance(args[0], torch.Tensor)) or internals.is_traced_or_transformed():
+    if not (args and isinstance(args[0], torch.Tensor)) or internals.modes.is_traced_or_transformed():
         return None
     for value in args:
         if hasattr(type(value), "__torch_function__") and type(value) not in (torch.Tensor, torch.nn.Parameter):

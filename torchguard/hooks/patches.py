@@ -113,7 +113,7 @@ def present() -> list[tuple[str, Signature, list[Rule]]]:
     found = []
     for names, signature, chain in PATCHES:
         needed = [rule for rule in chain if rule.is_needed()]
-        for source in map(internals.full_name, names.split()):
+        for source in map(internals.ops.path_of, names.split()):
             original = lookalike.original_at(source)
             # A Python function of that name calls one of the others, or only says that it was removed.
             if needed and original is not None and not isinstance(original, types.FunctionType):

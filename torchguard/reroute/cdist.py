@@ -11,6 +11,7 @@ from typing import Any, Callable, Iterator, NamedTuple, Sequence
 import torch
 
 from ..runtime import internals
+from ..runtime.installed import BUILD
 from ..runtime.tensors import Shape, broadcast, needs_grad
 from ..state.policy import own_work
 from .tiles import plan, tiles
@@ -63,7 +64,7 @@ def _operands(piece: Sequence[slice], x1: torch.Tensor, x2: torch.Tensor) -> Ite
 
 
 def _is_faster_by_arithmetic(x: torch.Tensor) -> bool:
-    return x.is_cuda and x.size(-1) <= WIDEST_FOR_ARITHMETIC and internals.BUILD.release >= (1, 10)
+    return x.is_cuda and x.size(-1) <= WIDEST_FOR_ARITHMETIC and BUILD.release >= (1, 10)
 
 
 def _distances(a: torch.Tensor, b: torch.Tensor, p: float) -> torch.Tensor:
@@ -101,7 +102,7 @@ def add_gradient(
         batch = dist[piece].shape[:-2]
         a, b = _operands(piece, x1, x2)
         tile_grad, a3, b3, tile_dist = (_as_batch(x.to(dist.dtype), batch) for x in (grad[piece], a, b, dist[piece]))
-        gradient = internals.cdist_backward(tile_grad, a3, b3, tiling.p, tile_dist)
+        gradient = internals.ops.cdist_backward(tile_grad, a3, b3, tiling.p, tile_dist)
         target, _ = _operands(piece, into, x2)
         target.add_(gradient.view(*batch, *a.shape[-2:]).sum_to_size(a.shape))
 

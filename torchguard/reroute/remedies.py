@@ -75,7 +75,7 @@ def _cudnn_off() -> Iterator[None]:
     with _cudnn_lock:
         was_enabled = torch.backends.cudnn.enabled
         try:
-            internals.set_cudnn_enabled(False)
+            internals.cuda.set_cudnn_enabled(False)
             yield
         finally:
-            internals.set_cudnn_enabled(was_enabled)
+            internals.cuda.set_cudnn_enabled(was_enabled)

@@ -6,9 +6,12 @@ import functools
 import math
 from typing import Any, Callable, Hashable
 
+import torch
+
 from ..explain.invocation import Invocation
 from ..runtime import internals, stack
 from ..runtime.calls import Args, Call, Handler, Options, Rule, policy_for_gpu_call
+from ..runtime.installed import BUILD, HAS_DISPATCHER_HOOKS
 from ..runtime.releases import Backend
 from ..runtime.tensors import Outline
 from ..state import faults, policy
@@ -28,7 +31,7 @@ def reroutes(name: str, ops: str, **options: Any) -> Callable[[type[Sizes]], Lim
 
 @functools.lru_cache(maxsize=None)
 def rows_for_this_torch() -> list[Limit]:
-    return limits.applying(table.LIMITS, internals.BUILD)
+    return limits.applying(table.LIMITS, BUILD)
 
 
 class LimitRule(Rule):
@@ -57,7 +60,7 @@ class LimitRule(Rule):
         super().__init__(name, ops, sizes)
         self.sizes, self.recovers, self.inner = sizes, recovers, inner or only_compiled
         self.escapes_in_graphs = escapes_in_graphs
-        self.waits_for_import = internals.COMPILERS if only_compiled else ()
+        self.waits_for_import = internals.inductor.COMPILERS if only_compiled else ()
 
     @property
     def limits(self) -> list[Limit]:
@@ -66,7 +69,7 @@ class LimitRule(Rule):
         return [row for row in rows if self.sizes.is_backward_kernel or not (self.inner and row.backward)]
 
     def is_needed(self) -> bool:
-        return internals.BUILD.backend is not Backend.CPU and (self.recovers or bool(self.limits))
+        return BUILD.backend is not Backend.CPU and (self.recovers or bool(self.limits))
 
     @property
     def above_autograd(self) -> bool:  # type: ignore[override]
@@ -84,8 +87,8 @@ class LimitRule(Rule):
         floor = min(row.at for row in rows)  # they all measure the elements
 
         def exceeded(args: Args, kwargs: Options) -> tuple[Limit, Outline] | None:
-            shape = internals.shape_in_this_call(args[0])
-            if math.prod(shape) < floor or not internals.is_left_uncompiled(stack.frames()):
+            shape = _shape_in_this_call(args[0])
+            if math.prod(shape) < floor or not _is_left_uncompiled():
                 return None
             outline: Any = Outline(shape, args[0].dtype, args[0].device)
             sizes = self.sizes(outline, *args[1:], **kwargs)
@@ -93,7 +96,7 @@ class LimitRule(Rule):
             return next(((row, outline) for row in rows if row.is_exceeded(sizes)), None)
 
         def watch(args: Args, kwargs: Options) -> None:
-            active = policy_for_gpu_call() if internals.is_compiled_or_transformed() else None
+            active = policy_for_gpu_call() if _is_compiled_or_transformed() else None
             if active is None or self.name in active.skip:
                 return
             if found := faults.attempt(lambda: exceeded(args, kwargs), f"measuring a call for {self.name}"):
@@ -110,8 +113,8 @@ class LimitRule(Rule):
 
         # Most rules need only the size of their first argument, and then no object is made.
         by_size_alone = set(least) == {"elements"} and measured.elements is Sizes.elements and not always
-        size_floor, running_node = least.get("elements", 0) if by_size_alone else 0, internals.running_node
-        key_of = measured.key_of if internals.HAS_DISPATCHER_HOOKS else None  # only it has checked the types
+        size_floor, running_node = least.get("elements", 0) if by_size_alone else 0, internals.autograd.running_node
+        key_of = measured.key_of if HAS_DISPATCHER_HOOKS else None  # only it has checked the types
         ordinary: set[Hashable] = set()
 
         def handle(args: Args, kwargs: Options) -> Any:
@@ -126,7 +129,7 @@ class LimitRule(Rule):
                 return call(*args, **kwargs)
             from .detour import Detour
 
-            with internals.no_torch_function():
+            with internals.modes.no_torch_function():
                 return Detour(self, rows, call, active, args, kwargs).serve()
 
         def is_near_a_limit(args: Args, kwargs: Options) -> bool:
@@ -145,3 +148,20 @@ class LimitRule(Rule):
             return False
 
         return handle
+
+
+def _shape_in_this_call(tensor: torch.Tensor) -> list[int]:
+    """A size that depends on data counts as 0."""
+    return [0] if tensor.is_nested else [internals.inductor.value_in_this_call(size) or 0 for size in tensor.shape]
+
+
+def _is_compiled_or_transformed() -> bool:
+    return internals.dispatch.is_traced_by_a_compiler() or bool(internals.modes.transforms_are_active())
+
+
+def _is_left_uncompiled() -> bool:
+    """Whether such a call will run torch's kernel: under `torch.func`, or with a backend such as aot_eager."""
+    if not internals.dispatch.is_traced_by_a_compiler():
+        return True
+    modules = {frame.f_globals.get("__name__") for frame in stack.frames()}
+    return internals.dynamo.BACKEND_WRAPPER in modules and internals.inductor.MODULE not in modules

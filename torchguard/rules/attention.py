@@ -82,7 +82,7 @@ class attention(_Attention):
 
     @functools.cached_property
     def kernel(self) -> int:  # type: ignore[override]
-        return internals.attention_backend(*self.args, **self.options)
+        return int(internals.ops.choose_attention_backend(*self.args, **self.options))
 
     def axes(self) -> Sequence[Axis]:
         query, key = self.input, self.key

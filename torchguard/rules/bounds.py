@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ..checks.conditions import INT_OR_LONG, LONG, Condition
 from ..explain.kinds import Kind
-from ..runtime import internals
+from ..runtime.installed import BUILD
 from ..runtime.tensors import TENSOR_LIKE, Outline
 from ..state.faults import unless_it_fails
 
-GATHER_DTYPES = INT_OR_LONG if internals.BUILD.release >= (2, 8) else LONG
+GATHER_DTYPES = INT_OR_LONG if BUILD.release >= (2, 8) else LONG
 
 
 def shape_of(tensor: Tensor | Outline) -> Sequence[int]:

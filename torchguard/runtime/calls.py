@@ -66,5 +66,5 @@ class Rule:
 
 def policy_for_gpu_call() -> policy.Policy | None:
     """A GPU's backward pass runs on a thread of its own, which the caller's context does not reach."""
-    context = internals.running_node() and internals.context_of_backward_caller()
+    context = internals.autograd.running_node() and internals.autograd.context_of_backward_caller()
     return policy.current_in(context) if context else policy.current()

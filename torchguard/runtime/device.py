@@ -40,7 +40,7 @@ def take_pending_error(device: torch.device = CURRENT, *, wait: bool = False) ->
     errors of kernels that are still running.
     """
     try:
-        with internals.unobserved():
+        with internals.modes.unobserved():
             torch.empty(1, device=device).fill_(1)
         if wait:
             with waits_allowed():
@@ -60,7 +60,7 @@ def is_dead(device: torch.device = CURRENT) -> bool:
 
 def is_capturing() -> bool:
     return (
-        torch.cuda.is_initialized() and unless_it_fails(internals.stream_is_capturing) is True
+        torch.cuda.is_initialized() and unless_it_fails(internals.cuda.stream_is_capturing) is True
     )  # a lost context fails
 
 
@@ -88,7 +88,7 @@ class _SyncDebugMute:
 
 
 def waits_are_reported() -> bool:
-    return bool(_SyncDebugMute.users or internals.sync_debug_mode())
+    return bool(_SyncDebugMute.users or internals.cuda.sync_debug_mode())
 
 
 @contextlib.contextmanager

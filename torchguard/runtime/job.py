@@ -32,7 +32,7 @@ def groups_that_share(parameters: Sequence[torch.Tensor]) -> list[Any]:
         return []
     meshes = dict.fromkeys(each.device_mesh for each in parameters if hasattr(each, "device_mesh"))
     groups = [mesh.get_group(dim) for mesh in meshes for dim in range(mesh.ndim)]
-    return groups or [distributed.group.WORLD] * any(map(internals.is_flattened_by_fsdp, parameters))
+    return groups or [distributed.group.WORLD] * any(map(internals.tensors.is_flattened_by_fsdp, parameters))
 
 
 def any_rank(flags: Sequence[torch.Tensor], groups: Iterable[Any]) -> bool:

@@ -49,7 +49,7 @@ def capture(traced: Traced | None = None, own_frames: int = 1) -> Origin:
 
     Python makes an object for each frame that is looked at, so it pays to say how many are known to be ours.
     """
-    roles, module_call = stack.roles, internals.MODULE_CALL
+    roles, module_call = stack.roles, internals.modules.CALL_CODE
     calls: tuple[tuple[CodeType, int], ...] = ()
     module, has_line = None, False
     try:

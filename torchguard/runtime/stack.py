@@ -144,7 +144,7 @@ def functional_name() -> str | None:
 
 def is_backward_formula() -> bool:
     """Whether one of torch's own backward formulas made the call, with no Python code in between."""
-    if not internals.in_builtin_backward():
+    if not internals.autograd.in_builtin_backward():
         return False
     caller = next(frames(), None)
-    return caller is None or internals.is_autograd_engine(caller.f_code)
+    return caller is None or internals.frames.is_autograd_engine(caller)

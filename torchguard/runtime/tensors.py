@@ -8,7 +8,10 @@ from typing import Any, Callable, Iterator, Sequence, Tuple
 
 import torch
 
+from .installed import BUILD
+
 Shape = Tuple[int, ...]
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 class Outline:
@@ -101,3 +104,10 @@ def unravel(flat: int, shape: Sequence[int]) -> Shape:
 
 def ravel(position: Sequence[int], shape: Sequence[int]) -> int:
     return sum(coordinate * math.prod(shape[dim + 1 :]) for dim, coordinate in enumerate(position))
+
+
+def holds_its_data(tensor: torch.Tensor) -> bool:
+    """FSDP frees the memory of a tensor and keeps its shape."""
+    if not tensor.numel() or tensor.device.type == "meta":
+        return False
+    return type(tensor) not in PLAIN_TYPES or BUILD.release < (2, 0) or tensor.untyped_storage().nbytes() > 0

@@ -50,14 +50,14 @@ def forecast(optimizer: Optimizer) -> list[tuple[Tensor, Tensor]]:
             continue
         gradients, beta = [each.grad for each in parameters], float(group["betas"][1])
         if group["weight_decay"] and not group.get("decoupled_weight_decay", isinstance(optimizer, torch.optim.AdamW)):
-            gradients = internals.foreach("add")(gradients, parameters, alpha=group["weight_decay"])
+            gradients = internals.ops.foreach("add")(gradients, parameters, alpha=group["weight_decay"])
         states = [optimizer.state.get(each, {}) for each in parameters]
         before = [state.get("max_exp_avg_sq", state.get("exp_avg_sq")) for state in states]
-        squares = internals.foreach("mul")(
+        squares = internals.ops.foreach("mul")(
             [torch.zeros_like(p) if v is None else v for p, v in zip(parameters, before)], beta
         )
-        internals.foreach("addcmul_")(squares, gradients, gradients, 1 - beta)
-        internals.foreach("sign_")(squares)
-        internals.foreach("reciprocal_")(squares)
+        internals.ops.foreach("addcmul_")(squares, gradients, gradients, 1 - beta)
+        internals.ops.foreach("sign_")(squares)
+        internals.ops.foreach("reciprocal_")(squares)
         pairs += zip(parameters, squares)
     return pairs

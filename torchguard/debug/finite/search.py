@@ -17,6 +17,8 @@ from ...explain.non_finite import TO_FIND_THE_OP, Phase, Source, kind_of
 from ...explain.text import listing, summary
 from ...runtime import internals, origin, stack
 from ...runtime.batches import leaves, spelled
+from ...runtime.installed import HAS_DISPATCHER_HOOKS
+from ...runtime.tensors import holds_its_data
 from . import optimizers
 
 _MOST_NODES = 50_000
@@ -27,16 +29,16 @@ CHECK_THE_DATA = "Find it in the data, or in the code that prepares it, such as 
 
 
 def is_readable(value: Any) -> bool:
-    is_plain = isinstance(value, Tensor) and internals.local_part(value).layout == torch.strided
+    is_plain = isinstance(value, Tensor) and internals.tensors.local_part(value).layout == torch.strided
     has_values = is_plain and value.device.type != "meta" and not getattr(value, "is_nested", False)  # new in 1.12
     return has_values and value.is_floating_point() and value.element_size() > 1
 
 
 def is_bad(tensor: Any, *, may_be_a_mask: bool = False) -> bool:
     """A mask holds -inf on purpose."""
-    if not is_readable(tensor) or not internals.holds_its_data(values := internals.local_part(tensor).detach()):
+    if not is_readable(tensor) or not holds_its_data(values := internals.tensors.local_part(tensor).detach()):
         return False
-    if not internals.HAS_DISPATCHER_HOOKS:  # older reductions may lose a NaN, or lack float16
+    if not HAS_DISPATCHER_HOOKS:  # older reductions may lose a NaN, or lack float16
         return not (values < math.inf if may_be_a_mask else torch.isfinite(values)).all()
     least, most = torch.aminmax(values)
     return not most.item() < math.inf or not (may_be_a_mask or least.item() > -math.inf)
@@ -49,7 +51,7 @@ def bad_parameters(model: Module) -> Iterator[tuple[str, Tensor]]:
 def bad_buffers(model: Module) -> Iterator[tuple[str, Tensor]]:
     """Observers and masks start out with inf, so only a norm's statistics count for that."""
     for name, buffer in model.named_buffers():
-        if is_bad(buffer) and ("running_" in name or internals.local_part(buffer).isnan().any()):
+        if is_bad(buffer) and ("running_" in name or internals.tensors.local_part(buffer).isnan().any()):
             yield name, buffer
 
 
@@ -80,7 +82,7 @@ def source_of(value: Tensor, models: Sequence[Module]) -> Source | None:
 
 def of_parameter(parameter: Tensor, models: Sequence[Module]) -> Source:
     name, owner = owner_of(parameter, models)
-    what = f"{name} already holds {kind_of(internals.local_part(parameter))}"
+    what = f"{name} already holds {kind_of(internals.tensors.local_part(parameter))}"
     if blamed := optimizers.blame_for(parameter):
         return Source(Phase.OPTIMIZER, f"{what}: {blamed.why}", blamed.name, owner, advice=blamed.advice)
     advice = (
@@ -116,22 +118,26 @@ def _nodes(root: Any) -> list[Any]:
     for node in found:
         following = {each for each, _ in node.next_functions if each is not None and each not in seen}
         seen |= following
-        found += sorted(following, key=internals.sequence_number, reverse=True)
+        found += sorted(following, key=internals.autograd.sequence_number, reverse=True)
         if len(found) > _MOST_NODES:
             break
     return found
 
 
 def _in_graph(value: Tensor, models: Sequence[Module]) -> Source | None:
-    nodes = sorted(_nodes(value.grad_fn), key=internals.sequence_number)
+    nodes = sorted(_nodes(value.grad_fn), key=internals.autograd.sequence_number)
     if not nodes:
         return None
     for may_be_a_mask in (True, False):
         for node in nodes:
-            saved = [(name, each) for name, each in internals.saved_tensors(node) if not re.search("mask|bias", name)]
+            saved = [
+                (name, each)
+                for name, each in internals.autograd.saved_tensors(node)
+                if not re.search("mask|bias", name)
+            ]
             inputs = (each for name, each in saved if not _is_a_result(name) and not name.startswith("running"))
             for tensor in (each for each in inputs if is_bad(each, may_be_a_mask=may_be_a_mask)):
-                if tensor.grad_fn is None and isinstance(node, internals.CustomBackward):
+                if tensor.grad_fn is None and isinstance(node, internals.autograd.CustomBackward):
                     return _made_by(node, models)  # it may have saved a value of its own, as compiled code does
                 if tensor.grad_fn is None:
                     return _of_input(tensor, node, models)
@@ -167,12 +173,12 @@ def _made_by(start: Any, models: Sequence[Module]) -> Source:
     """All that autograd saved earlier is finite. So the suspects reach back to the ops that saved their inputs."""
     suspects, has_unseen_input = [start], False
     for node in suspects:
-        saved = [name for name, each in internals.saved_tensors(node) if is_readable(each)]
+        saved = [name for name, each in internals.autograd.saved_tensors(node) if is_readable(each)]
         if not any(not _is_a_result(name) for name in saved) and len(suspects) < 20:
             has_unseen_input |= any(each is None for each, _ in node.next_functions)
             earlier = (each for each, _ in node.next_functions if each is not None and each not in suspects)
             suspects += [each for each in earlier if not hasattr(each, "variable") and not _saved_its_result(each)]
-    if (has_unseen_input or isinstance(start, internals.CustomBackward)) and (found := _among_variables()):
+    if (has_unseen_input or isinstance(start, internals.autograd.CustomBackward)) and (found := _among_variables()):
         return found
     names = list(dict.fromkeys(name for name in map(op_of, suspects[::-1]) if not _ONLY_MOVE_VALUES.search(name)))
     layer = _layer_near(start, models, depth=200)
@@ -182,7 +188,7 @@ def _made_by(start: Any, models: Sequence[Module]) -> Source:
 
 
 def _saved_its_result(node: Any) -> bool:
-    return any(name == "result" for name, _ in internals.saved_tensors(node))
+    return any(name == "result" for name, _ in internals.autograd.saved_tensors(node))
 
 
 def _layer_near(node: Any, models: Sequence[Module], depth: int) -> Located | None:
@@ -212,7 +218,7 @@ def _among_variables() -> Source | None:
 
 def _in_running_modules(models: Sequence[Module]) -> Source | None:
     """With no graph, as in inference, only the arguments of the modules that are still running can tell."""
-    calls = [frame.f_locals for frame in stack.frames() if frame.f_code is internals.MODULE_CALL][::-1]
+    calls = [frame.f_locals for frame in stack.frames() if frame.f_code is internals.modules.CALL_CODE][::-1]
     outer = None
     for call in calls:
         here = modules.locate(call["self"], models)

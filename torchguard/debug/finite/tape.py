@@ -21,6 +21,7 @@ from ...runtime.tensors import compact, tensors_in
 from ...state import policy
 from ...state.faults import absorb
 from ...state.log import tell_once
+from . import eager
 
 MOST_NOTES = 1 << 15  # in each of two generations; each takes 1 KiB on the device
 _DTYPES = {torch.float32, torch.bfloat16, torch.float16, torch.float64}
@@ -143,10 +144,10 @@ def _plan(op: Any) -> _Plan:
     return _Plan(is_skipped, is_blank, name in ("copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_"))
 
 
-class _Tape(internals.DispatchMode):
+class _Tape(internals.modes.DispatchMode):
     supports_higher_order_operators = True
 
-    @internals.never_compiled
+    @internals.dynamo.never_compiled
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, plan = kwargs or {}, _plan(op)
         if types and not plan.is_skipped and not all(issubclass(kind, _PLAIN[1]) or kind is Tensor for kind in types):
@@ -157,7 +158,7 @@ class _Tape(internals.DispatchMode):
             return op(*args, **kwargs)
         inputs = None
         try:
-            if not (torch.cuda.is_initialized() and internals.stream_is_capturing()):
+            if not (torch.cuda.is_initialized() and internals.cuda.stream_is_capturing()):
                 inputs = _sources_of(args[1:] if plan.overwrites_self else () if plan.is_blank else args)
         except Exception as error:
             _absorb(error)
@@ -196,19 +197,19 @@ def _note_results(op: Any, plan: _Plan, args: Any, result: Any, inputs: list[Any
 
 
 def _whereabouts() -> tuple[Origin | None, str | None]:
-    node = internals.running_node()
+    node = internals.autograd.running_node()
     if node and (not torch.is_grad_enabled() or _is_called_by_the_engine()):  # or else a checkpoint is recomputing
-        number = internals.sequence_number(node)
+        number = internals.autograd.sequence_number(node)
         return _generations[1].origins.get(number) or _generations[0].origins.get(number), node.name()
     called_from = origin.capture()
-    _generations[1].origins.setdefault(internals.next_sequence_number() - 1, called_from)
+    _generations[1].origins.setdefault(internals.autograd.next_sequence_number() - 1, called_from)
     return called_from, None
 
 
 def _is_called_by_the_engine() -> bool:
-    callers = (frame for frame in stack.frames() if not internals.is_dispatch_plumbing(frame))
+    callers = (frame for frame in stack.frames() if not internals.frames.is_dispatch_plumbing(frame))
     caller = next(callers, None)
-    return caller is None or internals.is_autograd_engine(caller.f_code)
+    return caller is None or internals.frames.is_autograd_engine(caller)
 
 
 class _Thread(threading.local):
@@ -227,7 +228,7 @@ def start(settings: policy.Policy) -> None:
     """A mode belongs to one thread, and to the backward passes that it starts."""
     with _lock:
         if not _users:
-            _undo.enter_context(internals.compiled_code_running_eagerly(_say_that_it_runs_eagerly))
+            _undo.enter_context(eager.compiled_code_running_eagerly(_say_that_it_runs_eagerly))
         _users.add(id(settings.reports))
     if _thread.mode is None:
         _thread.mode = _Tape()
@@ -242,7 +243,7 @@ def stop(settings: policy.Policy) -> None:
         if not _users:
             _undo.close()
     # Under someone else's mode it has to stay. It then passes ops through, and leaves with a later block.
-    if not _thread.users and _thread.mode is not None and internals.innermost_dispatch_mode() is _thread.mode:
+    if not _thread.users and _thread.mode is not None and internals.modes.innermost_dispatch_mode() is _thread.mode:
         _thread.mode.__exit__(None, None, None)
         _thread.mode = None
 

@@ -14,7 +14,7 @@ from ...explain import modules
 from ...explain.non_finite import Phase, Source
 from ...explain.text import Fact, number, summary
 from ...runtime import internals
-from . import search, tape
+from . import eager, search, tape
 from .tape import Note
 
 _ONLY_COPY = {"copy", "to_copy", "clone", "cat", "stack", "index", "index_select", "gather", "embedding", "where"}
@@ -75,7 +75,7 @@ def _is_a_mask(seen: _Seen) -> bool:
 
 def follow(tensor: Tensor) -> Source | None:
     """None if the tape does not show it."""
-    here = next((each for each in _read(tape.writer_of(internals.local_part(tensor))) if each.is_bad), None)
+    here = next((each for each in _read(tape.writer_of(internals.tensors.local_part(tensor))) if each.is_bad), None)
     first_nan = None  # where an inf became the NaN
     while here is not None:
         if (parameter := _bad_parameter(here)) is not None:
@@ -101,7 +101,7 @@ def _source(seen: _Seen, inputs: list[_Seen], first_nan: _Seen | None) -> Source
         later = [("then", f"the inf became NaN in {_name(first_nan)}{place}: {_why(first_nan, _inputs(first_nan))}")]
     if note.op is None:
         tensor = next((each for at, each in tape.outside if at == seen.number), None)
-        if internals.compiled_code_may_run_unseen() or (tensor is not None and internals.is_computed(tensor)):
+        if eager.compiled_code_may_run_unseen() or (tensor is not None and _is_computed(tensor)):
             return None  # by a kernel that is not an op, such as a compiled one
         what = f"an input{'' if tensor is None else f', {summary(tensor)},'} already holds {value}"
         return Source(Phase.INPUT, what, more=later, tensor=tensor, advice=search.CHECK_THE_DATA)
@@ -112,6 +112,12 @@ def _source(seen: _Seen, inputs: list[_Seen], first_nan: _Seen | None) -> Source
     what = f"{_name(seen)}{f', in {module},' if module else ''} made {value}: {_why(seen, inputs)}"
     lines = note.origin.sites() if note.origin else []
     return Source(Phase.BACKWARD if note.node else Phase.FORWARD, what, seen.op, module, lines, later, advice=None)
+
+
+def _is_computed(tensor: Tensor) -> bool:
+    """Whether autograd saw it made by more than a view."""
+    base = internals.tensors.view_base(tensor)
+    return (tensor if base is None else base).grad_fn is not None
 
 
 def _name(seen: _Seen) -> str:

@@ -18,7 +18,7 @@ from ...explain import modules, tracebacks
 from ...explain.non_finite import Phase, Source, kind_of, non_finite_error
 from ...runtime import device, internals, job, stack
 from ...runtime.patching import Patches
-from ...runtime.tensors import tensors_in
+from ...runtime.tensors import holds_its_data, tensors_in
 from ...state import policy
 from ...state.faults import absorb
 from ...state.log import logger
@@ -53,7 +53,11 @@ def stop() -> None:
 
 def _watching() -> policy.Policy | None:
     active = policy.current()
-    return active if active and active.finite and not internals.running_node() and not device.is_capturing() else None
+    return (
+        active
+        if active and active.finite and not internals.autograd.running_node() and not device.is_capturing()
+        else None
+    )
 
 
 def _members(optimizer: Optimizer) -> list[Tensor]:
@@ -75,7 +79,7 @@ def _step_number(loss: Tensor) -> int:
 def _looking(active: policy.Policy) -> Iterator[list[NonFiniteError]]:
     """The block adds the error that it finds. The caller raises it, so that this frame is not in its traceback."""
     found: list[NonFiniteError] = []
-    with policy.own_work(), device.waits_allowed(), internals.unobserved(), torch.no_grad():
+    with policy.own_work(), device.waits_allowed(), internals.modes.unobserved(), torch.no_grad():
         active.count_check(RULE)
         try:
             yield found
@@ -94,7 +98,7 @@ def _raise(found: list[NonFiniteError]) -> None:
         raise found.pop()
 
 
-@internals.never_compiled
+@internals.dynamo.never_compiled
 def _backward(backward: Callable[..., Any], instance: Any, args: Any, kwargs: Any) -> Any:
     active = _watching()
     if active is not None:
@@ -111,7 +115,7 @@ def _check_losses(active: policy.Policy, losses: Sequence[Tensor]) -> list[NonFi
         loss = losses[at]
         source = sources.of_value(loss) or Source(Phase.FORWARD, "the forward pass")
         error = non_finite_error(
-            f"the loss is {kind_of(internals.local_part(loss))} at step {_step_number(loss)}.", source
+            f"the loss is {kind_of(internals.tensors.local_part(loss))} at step {_step_number(loss)}.", source
         )
         if not job.has_other_ranks():
             return [error]
@@ -121,7 +125,7 @@ def _check_losses(active: policy.Policy, losses: Sequence[Tensor]) -> list[NonFi
     return []
 
 
-@internals.never_compiled
+@internals.dynamo.never_compiled
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     active = _watching()
     if active is None:
@@ -131,7 +135,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         return _check_step(active, optimizer)
     calls = 0
 
-    @internals.never_compiled
+    @internals.dynamo.never_compiled
     def checked_closure() -> Any:
         """The gradients come from it. Its later calls are a line search, which may try a point that overflows."""
         nonlocal calls
@@ -195,14 +199,14 @@ def _not_finite(
 
     Ranks that hold only shards vote in `groups`, because each sees different values.
     """
-    stored = [internals.stored_values(internals.local_part(each)) for each in tensors]
+    stored = [_stored_values(internals.tensors.local_part(each)) for each in tensors]
     alike = collections.defaultdict(list)
     for each in stored:
-        if internals.holds_its_data(each) and (each.is_floating_point() or each.is_complex()):
+        if holds_its_data(each) and (each.is_floating_point() or each.is_complex()):
             alike[each.device, each.dtype].append(each)
     totals: dict[torch.device, Tensor] = {}
     for (place, _), some in alike.items():
-        norms = some if len(some) == 1 and not some[0].dim() else internals.foreach("norm")(some)
+        norms = some if len(some) == 1 and not some[0].dim() else internals.ops.foreach("norm")(some)
         total = (norms[0] if len(norms) == 1 else torch.stack(norms).sum(dtype=torch.float32)).abs()
         totals[place] = total + totals[place] if place in totals else total
     if groups:  # the vote has to be exact, since a false alarm would stop the other ranks
@@ -213,9 +217,13 @@ def _not_finite(
     return [] if all(math.isfinite(total.item()) for total in totals.values()) else _exactly(stored)
 
 
+def _stored_values(tensor: Tensor) -> Tensor:
+    return tensor if tensor.layout == torch.strided else internals.tensors.parts_of_sparse(tensor)[-1]
+
+
 def _exactly(tensors: Sequence[Tensor]) -> list[int]:
     """A norm can overflow although every value is finite."""
-    return [at for at, each in enumerate(tensors) if internals.holds_its_data(each) and not each.isfinite().all()]
+    return [at for at, each in enumerate(tensors) if holds_its_data(each) and not each.isfinite().all()]
 
 
 def _voted(

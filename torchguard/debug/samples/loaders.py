@@ -49,10 +49,10 @@ class Batch(NamedTuple):
 class _Pass:
     """What belongs to one iterator."""
 
-    def __init__(self, loader: internals.LoaderFacts) -> None:
+    def __init__(self, loader: internals.loaders.LoaderFacts) -> None:
         self.indices: dict[int | None, Any] = {}  # of the batches that are on their way
         self.subset = weakref.ref(loader.dataset) if isinstance(loader.dataset, Subset) else None
-        self.has_indices, self.makes_batches = loader.has_indices, loader.makes_batches
+        self.has_indices, self.makes_batches = loader.is_map_style and loader.is_in_order, loader.makes_batches
         self.is_default_collate = loader.collate is torch.utils.data.dataloader.default_collate
         self.keeps_the_order = keeps_the_order(loader.collate)
 
@@ -75,8 +75,9 @@ def watch() -> None:
 
 
 def _wrap() -> None:
-    for (owner, name), wrapper in zip(internals.loader_methods(), (_next_index, _next, _fetch)):
-        _patches.wrap(owner, name, wrapper)
+    _patches.wrap(internals.loaders.ITERATOR, internals.loaders.DRAW_INDICES, _next_index)
+    _patches.wrap(internals.loaders.ITERATOR, "__next__", _next)
+    _patches.wrap(internals.loaders.FETCHER, "fetch", _fetch)
 
 
 def unwatch() -> None:
@@ -89,7 +90,7 @@ def unwatch() -> None:
 
 def _pass_of(iterator: Any) -> _Pass:
     state = vars(iterator)
-    return state.get(_STATE) or state.setdefault(_STATE, _Pass(internals.facts_of_loader(iterator)))  # type: ignore[no-any-return]
+    return state.get(_STATE) or state.setdefault(_STATE, _Pass(internals.loaders.facts_of(iterator)))  # type: ignore[no-any-return]
 
 
 def _next_index(next_index: Callable[[], Any], iterator: Any, args: Any, kwargs: Any) -> Any:
@@ -97,13 +98,15 @@ def _next_index(next_index: Callable[[], Any], iterator: Any, args: Any, kwargs:
     try:
         source = _pass_of(iterator)
         if source.has_indices:
-            source.indices[internals.number_being_sent(iterator)] = tuple(index) if type(index) is list else index
+            source.indices[internals.loaders.number_being_sent(iterator)] = (
+                tuple(index) if type(index) is list else index
+            )
     except Exception as error:
         absorb(error, "remembering a batch")
     return index
 
 
-@internals.never_compiled
+@internals.dynamo.never_compiled
 def _next(get_next: Callable[[], Any], iterator: Any, args: Any, kwargs: Any) -> Any:
     data = get_next()
     try:
@@ -115,11 +118,12 @@ def _next(get_next: Callable[[], Any], iterator: Any, args: Any, kwargs: Any) ->
 
 def _remember(iterator: Any, data: Any) -> None:
     global _bytes
-    source, (number, sent_as) = _pass_of(iterator), internals.numbers_of_last_batch(iterator)
+    source = _pass_of(iterator)
+    number, sent_as = internals.loaders.batches_delivered(iterator), internals.loaders.number_last_received(iterator)
     fields: list[Field] = []
     size = 0
     for path, tensor in leaves(data.to_dict() if hasattr(type(data), "num_graphs") else data):  # that is a PyG batch
-        if type(tensor) is not Tensor or not internals.is_plain_host_tensor(tensor) or len(fields) >= MOST_FIELDS:
+        if type(tensor) is not Tensor or not _is_plain_host_tensor(tensor) or len(fields) >= MOST_FIELDS:
             continue
         count = tensor.numel()
         tensor = tensor.detach() if tensor.requires_grad else tensor
@@ -128,12 +132,19 @@ def _remember(iterator: Any, data: Any) -> None:
             size += count * tensor.element_size()
         else:
             probes = tensor.as_strided((_PROBES,), (probe_step(count),)).clone() if tensor.is_contiguous() else None
-            fields.append(Field(path, tensor.shape, None, weakref.ref(tensor), internals.version_of(tensor), probes))
+            fields.append(
+                Field(path, tensor.shape, None, weakref.ref(tensor), internals.tensors.version_of(tensor), probes)
+            )
     with _lock:
         recent.append(Batch(number, source.indices.pop(sent_as, None), fields, source, size))
         _bytes += size
         while len(recent) > MOST_BATCHES or _bytes > _MOST_BYTES:
             _bytes -= recent.popleft().size
+
+
+def _is_plain_host_tensor(tensor: Tensor) -> bool:
+    is_dense = tensor.layout == torch.strided and not (tensor.is_quantized or getattr(tensor, "is_nested", False))
+    return is_dense and tensor.device.type == "cpu"
 
 
 def underlying(dataset: Any, index: Any) -> Any:

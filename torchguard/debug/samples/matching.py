@@ -65,7 +65,7 @@ def _data(field: Field) -> Tensor | None:
     if field.original is None:
         return field.copy
     original = field.original()
-    return original if original is not None and internals.version_of(original) == field.version else None
+    return original if original is not None and internals.tensors.version_of(original) == field.version else None
 
 
 def _columns(batch: Batch) -> Iterator[_Column]:

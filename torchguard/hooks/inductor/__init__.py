@@ -61,7 +61,7 @@ def _with_own_cache_key(wrapped: Callable[..., Any], details: Any, args: Any, kw
     from . import tracing
 
     def key() -> object:
-        if internals.is_compiling_for_elsewhere(stack.frames()):
+        if internals.inductor.is_compiling_for_elsewhere(stack.frames()):
             return None
         return __version__, tracing.origins_digest(args[0] if args else kwargs.get("gm"))
 
@@ -71,9 +71,9 @@ def _with_own_cache_key(wrapped: Callable[..., Any], details: Any, args: Any, kw
 
 
 _WRAPPERS = {
-    internals.DECOMPOSITION: _before_decomposition,
-    internals.GRAPH_PASSES: _before_passes,
-    internals.CACHE_KEY: _with_own_cache_key,
+    internals.inductor.DECOMPOSITION: _before_decomposition,
+    internals.inductor.GRAPH_PASSES: _before_passes,
+    internals.inductor.CACHE_KEY: _with_own_cache_key,
 }
 
 
@@ -93,24 +93,36 @@ def _wrap_all_or_none(inductor: ModuleType) -> None:
 
 
 def _wrap_python_composites() -> None:
-    from .. import dispatcher
     from .graph_ops import VALUE_RULES
 
     for name, rule in VALUE_RULES.items():
-        if not rule.above_autograd and (op := dispatcher.find_op(name)) is not None:
+        if not rule.above_autograd and (op := internals.dispatch.find_op(name)) is not None:
             wrap = functools.partial(functools.partial, _around_composite, op, rule)
-            _undo_composites.append(internals.wrap_python_autograd_kernels(op, wrap))
+            _undo_composites.append(_wrap_python_autograd_kernels(op, wrap))
+
+
+def _wrap_python_autograd_kernels(op: Any, wrap: Callable[[Any], Any]) -> Callable[[], None]:
+    """For the ops that compilers decompose above autograd. Returns what undoes it."""
+
+    def set_kernels(kernels: dict[Any, Any]) -> None:
+        op.py_kernels.update(kernels)
+        internals.dispatch.forget_routes(op)
+
+    keys = internals.dispatch.DispatchKey.Autograd, internals.dispatch.DispatchKey.CompositeImplicitAutograd
+    originals = {key: op.py_kernels[key] for key in keys if key in op.py_kernels}
+    set_kernels({key: wrap(kernel) for key, kernel in originals.items()})
+    return functools.partial(set_kernels, originals)
 
 
 def install() -> None:
-    _state.wanted, _state.graphs_at_install = True, internals.compiled_graph_count()
-    wrapt.register_post_import_hook(_wrap_all_or_none, internals.INDUCTOR)
+    _state.wanted, _state.graphs_at_install = True, internals.dynamo.compiled_graph_count()
+    wrapt.register_post_import_hook(_wrap_all_or_none, internals.inductor.MODULE)
 
 
 def remove() -> None:
     _state.wanted = False
     _state.checked_graphs += max(
-        0, internals.compiled_graph_count() - _state.graphs_at_install
+        0, internals.dynamo.compiled_graph_count() - _state.graphs_at_install
     )  # they keep their checks
     _patches.undo()
     while _undo_composites:
@@ -119,4 +131,4 @@ def remove() -> None:
 
 def unchecked_graph_count() -> int:
     """Right after `install`: how many graphs were compiled with no hooks in place."""
-    return max(0, internals.compiled_graph_count() - int(_state.checked_graphs))
+    return max(0, internals.dynamo.compiled_graph_count() - int(_state.checked_graphs))

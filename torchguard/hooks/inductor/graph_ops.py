@@ -67,7 +67,7 @@ noted_call = torch.ops.torchguard.noted_call.default
 
 # Its result holds nothing. Whatever has to run after the check is made to depend on it.
 _library.define("enforce_rules(Tensor[] tensors, SymInt[] sizes, str calls, Device device) -> Tensor", tags=_any_layout)
-_library.impl("enforce_rules", internals.never_compiled(_enforce_rules), "CompositeExplicitAutograd")
+_library.impl("enforce_rules", internals.dynamo.never_compiled(_enforce_rules), "CompositeExplicitAutograd")
 torch.library.register_fake("torchguard::enforce_rules", _token, lib=_library)
 enforce_rules = torch.ops.torchguard.enforce_rules.default
 

@@ -8,7 +8,6 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from ...runtime import internals
-from .. import dispatcher
 from . import storage
 from .fused_call import FusedCall, decode, encode
 from .graph_ops import enforce_rules, noted_call
@@ -66,9 +65,9 @@ def _place_in(graph: Graph, is_backward: bool) -> None:
 
 
 def _reaches_a_hook(node: Node) -> bool:
-    op = dispatcher.find_op(decode(node.args[2])[0].op)  # type: ignore[arg-type]
+    op = internals.dispatch.find_op(decode(node.args[2])[0].op)  # type: ignore[arg-type]
     survives = any(user.target is op for tensor in node.all_input_nodes for user in tensor.users)
-    return survives and internals.is_left_to_torchs_kernel(op)
+    return survives and internals.inductor.is_left_to_torchs_kernel(op)
 
 
 def _read(node: Node) -> _Noted:
@@ -132,6 +131,8 @@ def _make_readers_follow(done: Node, noted: Node, chain: list[Node]) -> None:
 
 def _only_reads(user: Node) -> bool:
     """Anything else may depend on where the tensor lies in memory."""
-    if user.op != "call_function" or internals.is_mutating(user.target) or user.target is noted_call:
+    if user.op != "call_function" or not internals.dispatch.is_overload(user.target) or user.target is noted_call:
+        return False
+    if internals.dispatch.writes_to_arguments(user.target):
         return False
     return user.target.namespace in ("aten", "prims") and "strided" not in user.name and "sym_" not in user.name  # type: ignore[union-attr]

@@ -49,8 +49,8 @@ def from_input_sizes(size: Any, user: Node) -> Any:
     if not isinstance(size, Node) or follow_from_inputs([size]):
         return size
     values = ((node, node.meta.get("val")) for node in user.graph.nodes if node.op == "placeholder")
-    symbols = {internals.expression_of(value)[0]: node for node, value in values if isinstance(value, torch.SymInt)}
-    formula = internals.expression_of(size.meta["val"])[0]
+    symbols = {internals.inductor.formula_of(value): node for node, value in values if isinstance(value, torch.SymInt)}
+    formula = internals.inductor.formula_of(size.meta["val"])
 
     def is_polynomial(term: Any) -> bool:
         return (
@@ -84,13 +84,17 @@ def is_cheap_to_store(node: Any) -> bool:
     base = node
     while _is_view(base):
         base = base.args[0]
-    if base.op in _INPUTS or _op_name(base) in _STORED_ANYWAY or internals.is_left_to_torchs_kernel(base.target):
+    if (
+        base.op in _INPUTS
+        or _op_name(base) in _STORED_ANYWAY
+        or internals.inductor.is_left_to_torchs_kernel(base.target)
+    ):
         return True
     return _elements(node) <= SMALL and not _may_outgrow_its_inputs(node)
 
 
 def _elements(node: Node) -> int:
-    hints = (size if isinstance(size, int) else internals.expression_of(size)[1] for size in node.meta["val"].shape)
+    hints = (internals.inductor.value_in_this_call(size) for size in node.meta["val"].shape)
     return math.prod(hint or 1 for hint in hints)
 
 
@@ -106,7 +110,7 @@ def _dynamic_dimensions(node: Node) -> int:
     """The power with which its size grows, so that a flattened (batch, length) counts as two."""
 
     def elements(size_of_symbols: int) -> float:
-        formulas = [internals.expression_of(size)[0] for size in node.meta["val"].shape if not isinstance(size, int)]
+        formulas = [internals.inductor.formula_of(size) for size in node.meta["val"].shape if not isinstance(size, int)]
         return math.prod(
             abs(float(each.subs(dict.fromkeys(each.free_symbols, size_of_symbols)))) or 1 for each in formulas
         )

@@ -13,7 +13,7 @@ import torch
 import torch.fx.traceback
 from torch.fx import GraphModule
 
-from ...runtime import internals, stack
+from ...runtime import internals, stack, whole_graph
 from ...runtime.calls import Args, Options
 from ...runtime.origin import Traced
 from ...runtime.tensors import tensors_in
@@ -47,17 +47,19 @@ def note_before_decomposition(proxy_mode: Any, op: Any, args: Args, kwargs: Opti
 
 def note_call(op: Any, rule: Any, args: Args, kwargs: Options) -> None:
     meta = torch.fx.traceback.get_current_meta()
-    if internals.in_builtin_backward() or _is_paused(meta) or _selects_by_masks_alone(rule, args):
+    if internals.autograd.in_builtin_backward() or whole_graph.is_paused(meta) or _selects_by_masks_alone(rule, args):
         return
     wrappers = _around_composite.__code__, _before_decomposition.__code__
     if sum(frame.f_code in wrappers for frame, _ in traceback.walk_stack(sys._getframe())) > 1:
         return  # the indices inside a decomposition are torch's own
-    enclosing = internals.enclosing_higher_order_ops(stack.frames())
+    enclosing = internals.inductor.enclosing_higher_order_ops(stack.frames())
     if enclosing is None:
         return
-    if internals.running_node() and "invoke_subgraph" not in enclosing:  # whose forward graph is cut from that trace
+    if (
+        internals.autograd.running_node() and "invoke_subgraph" not in enclosing
+    ):  # whose forward graph is cut from that trace
         return
-    if internals.is_compiling_for_elsewhere(stack.frames()):
+    if internals.inductor.is_compiling_for_elsewhere(stack.frames()):
         return policy.enclosing().tell_unchecked(FOR_ELSEWHERE)
     if fused := [name for name in enclosing if name not in _TAKE_ANY_OP]:
         return policy.enclosing().tell_unchecked(f"the function inside a compiled {fused[0]}")
@@ -75,10 +77,6 @@ def note_call(op: Any, rule: Any, args: Args, kwargs: Options) -> None:
 
 def _name(op: Any) -> str:
     return str(op.name()).replace("aten::", "")
-
-
-def _is_paused(meta: Mapping[str, Any]) -> bool:
-    return internals.PAUSED in (meta.get("custom") or ())
 
 
 def _selects_by_masks_alone(rule: Any, args: Args) -> bool:
@@ -109,5 +107,5 @@ def _function_name(meta: Mapping[str, Any]) -> str:
 def origins_digest(module: Any) -> str:
     """Changes whenever anything changes that a check would quote, or that pauses one."""
     graphs = [each.graph for each in module.modules() if isinstance(each, GraphModule)] if module is not None else []
-    origins = [(_origin(node.meta), _is_paused(node.meta)) for graph in graphs for node in graph.nodes]
+    origins = [(_origin(node.meta), whole_graph.is_paused(node.meta)) for graph in graphs for node in graph.nodes]
     return hashlib.sha256(repr(origins).encode()).hexdigest()

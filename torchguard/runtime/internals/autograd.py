@@ -1,0 +1,56 @@
+"""The autograd engine and its nodes."""
+
+from __future__ import annotations
+
+import functools
+from contextvars import Context
+from typing import Any, Iterator
+
+import torch
+
+from ...state.faults import unless_it_fails
+from .names import never, private
+
+CustomBackward = private("torch.autograd.function.BackwardCFunction", (1, 5))
+next_sequence_number = private("torch._C._autograd._get_sequence_nr", (2, 4))
+running_node = private("torch._C._current_autograd_node", (2, 0)) or never
+_builtin_nodes = private("torch._C._functions", (1, 5))
+_is_in_tls = private("torch._C._is_key_in_tls", (2, 4)) or never
+_get_from_tls = private("torch._C._get_obj_in_tls", (2, 4))
+
+
+def in_builtin_backward() -> bool:
+    """Whether autograd is running one of torch's own backward formulas."""
+    node = running_node()
+    return bool(node) and hasattr(_builtin_nodes, type(node).__name__)
+
+
+def context_of_backward_caller() -> Context | None:
+    """In a backward pass on a recent torch, the context from which `backward()` was called."""
+    context = _get_from_tls("context") if _is_in_tls("context") else None
+    return context if isinstance(context, Context) else None
+
+
+def sequence_number(node: Any) -> int:
+    """Nodes are numbered as the forward pass makes them."""
+    return int(node._sequence_nr())
+
+
+def saved_tensors(node: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """What is at hand. Unpacking a checkpoint's would run the forward pass again, collectives and all."""
+    for name in _saved_names(node.__class__):
+        if any(getattr(raw, "unpack_hook", None) for raw in _attribute_as_tuple(node, f"_raw_saved_{name}")):
+            continue
+        for saved in _attribute_as_tuple(node, "saved_tensors" if name == "tensors" else f"_saved_{name}"):
+            if isinstance(saved, torch.Tensor):
+                yield name, saved
+
+
+@functools.lru_cache(maxsize=None)
+def _saved_names(kind: type) -> list[str]:
+    return [name[len("_raw_saved_") :] for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def _attribute_as_tuple(node: Any, name: str) -> tuple[Any, ...]:
+    value = unless_it_fails(lambda: getattr(node, name))  # it fails once the backward pass has freed the tensor
+    return value if isinstance(value, tuple) else (value,)

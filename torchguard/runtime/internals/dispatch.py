@@ -1,0 +1,61 @@
+"""The dispatcher: keys, kernels and schemas."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Callable
+
+import torch
+
+from .names import private
+
+DispatchKey = private("torch._C.DispatchKey", (2, 4))
+key_set = private("torch._C.DispatchKeySet", (2, 4))
+keys_after = private("torch._C._dispatch_keyset_full_after", (2, 4))
+keys_of = private("torch._C._dispatch_keys", (2, 4))
+key_set_as_int = private("torch._C.DispatchKeySet.raw_repr", (2, 6))
+_has_kernel = private("torch._C._dispatch_has_kernel_for_dispatch_key", (2, 4))
+_key_is_on = private("torch._C._dispatch_tls_is_dispatch_key_included", (2, 4))
+
+
+def find_op(name: str) -> Any:
+    """The overload with a name such as "gather.out" or "torchvision::roi_align", or None."""
+    namespace, _, name = name.rpartition("::")
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace or "aten"), packet, None), overload or "default", None)
+
+
+def redispatcher(op: Any) -> Callable[..., Any]:
+    """`op.redispatch`, without its Python frame."""
+    redispatch: Callable[..., Any] = op._handle.redispatch_boxed
+    return redispatch
+
+
+def kernel_at(op: Any, key: Any) -> Callable[..., Any]:
+    return functools.partial(op._op_dk, key)
+
+
+def unregister(library: Any) -> None:
+    library._destroy()
+
+
+def writes_to_arguments(op: Any) -> bool:
+    return bool(op._schema.is_mutable)
+
+
+def is_overload(target: Any) -> bool:
+    return isinstance(target, torch._ops.OpOverload)
+
+
+def is_composite(op: Any) -> bool:
+    """Whether torch differentiates the op through those that it calls."""
+    return bool(_has_kernel(op.name(), "CompositeImplicitAutograd") and not _has_kernel(op.name(), "CUDA"))
+
+
+def is_traced_by_a_compiler() -> bool:
+    return bool(_key_is_on(DispatchKey.PythonDispatcher))
+
+
+def forget_routes(op: Any) -> None:
+    """A compiler remembers which kernel an op led to, and would pass by one that is registered later."""
+    op._dispatch_cache.clear()

@@ -1,0 +1,55 @@
+"""Dynamo, the front end of `torch.compile`. Nothing here imports it."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, Callable, TypeVar
+
+from .names import private
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+EVAL_FRAME = "torch._dynamo.eval_frame"
+CHOOSE_CALLBACK = "_callback_from_stance"  # in that module, from torch 2.6; each compiled call asks it what to do
+BACKEND_WRAPPER = "torch._dynamo.backends.common"  # through which aot_eager and its like trace a graph
+
+_set_strategy = private("torch._C._dynamo.eval_frame.set_code_exec_strategy", (2, 7))
+_Strategy = private("torch._C._dynamo.eval_frame._FrameExecStrategy", (2, 7))
+_Action = private("torch._C._dynamo.eval_frame._FrameAction", (2, 7))
+_skip_code = private("torch._C._dynamo.eval_frame.skip_code", (2, 0), (2, 7))
+_set_eval_frame = private("torch._C._dynamo.eval_frame.set_eval_frame", (2, 0))
+
+
+def never_compiled(function: F) -> F:
+    """Keep Dynamo out of `function` and all that it calls: at a graph break it would compile those frames too."""
+    if _set_strategy:
+        _set_strategy(function.__code__, _Strategy(_Action.SKIP, _Action.SKIP))
+    if _set_strategy or not _skip_code:
+        return function
+
+    def without_dynamo(*args: Any, **kwargs: Any) -> Any:
+        prior = _set_eval_frame(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _set_eval_frame(prior)
+
+    _skip_code(without_dynamo.__code__)
+    return without_dynamo  # type: ignore[return-value]
+
+
+def run_while_tracing(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, which would import Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def compiled_graph_count() -> int:
+    utils = sys.modules.get("torch._dynamo.utils")
+    return int(utils.counters.get("stats", {}).get("unique_graphs", 0)) if utils else 0
+
+
+def forbids_graph_breaks() -> bool:
+    """Whether Dynamo is tracing, and a graph break would be an error."""
+    tracing = getattr(getattr(sys.modules.get("torch._dynamo.symbolic_convert"), "tls", None), "current_tx", None)
+    return bool(getattr(tracing, "one_graph", False) or getattr(tracing, "error_on_graph_break", False))

@@ -1,0 +1,54 @@
+"""Modes, subclasses and function transforms: who else sees an op."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Iterator
+
+from .names import never, private
+
+
+def _as_context_manager(switch: Any) -> Any:
+    """On older releases a switch is missing, or acts for as long as the object lives."""
+    if switch is None or hasattr(switch, "__enter__"):
+        return switch or contextlib.nullcontext
+
+    @contextlib.contextmanager
+    def held() -> Iterator[None]:
+        instance = switch()
+        try:
+            yield
+        finally:
+            del instance
+
+    return held
+
+
+no_torch_function = _as_context_manager(private("torch._C.DisableTorchFunction", (1, 7)))
+no_torch_dispatch = _as_context_manager(private("torch._C._DisableTorchDispatch", (2, 0)))
+_no_functorch = _as_context_manager(private("torch._C._DisableFuncTorch", (2, 0)))
+
+is_jit_tracing = private("torch._C._get_tracing_state", (1, 5))
+transforms_are_active = private("torch._C._are_functorch_transforms_active", (2, 0)) or never
+dispatch_mode_count = private("torch._C._len_torch_dispatch_stack", (2, 0)) or never
+innermost_dispatch_mode = private("torch.utils._python_dispatch._get_current_dispatch_mode", (2, 4))
+_TorchDispatchMode: Any = private("torch.utils._python_dispatch.TorchDispatchMode", (2, 4)) or object
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Run ops without subclasses, modes or function transforms seeing them."""
+    with no_torch_function(), no_torch_dispatch(), _no_functorch():
+        yield
+
+
+def is_traced_or_transformed() -> bool:
+    return bool(is_jit_tracing() or transforms_are_active() or dispatch_mode_count())
+
+
+class DispatchMode(_TorchDispatchMode):  # type: ignore[misc]
+    """For a mode whose handler is `never_compiled`, which costs less than the wrapper that torch would add."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
