@@ -9,7 +9,7 @@ import torchguard
 from torchguard import hooks
 from torchguard.checks import postmortem, recorder
 from torchguard.explain import rerouting
-from torchguard.reroute import limits, recovery, rule, table
+from torchguard.reroute import limit_rule, limits, recovery, table
 from torchguard.state import faults, log, policy
 
 from .support import ON_STAND_IN, RELEASE
@@ -116,7 +116,7 @@ def small_limit(monkeypatch):
             **{"rule": name, "measure": measure, "at": most + 1, "when": None, "forms": (), "backward": False},
             **{"remedy": limits.Remedy.SPLIT, "established": limits.ALWAYS, "fails_with": None},
         )
-        monkeypatch.setattr(rule, "rows_for_this_torch", lambda: [dataclasses.replace(limit, **fields)])
+        monkeypatch.setattr(limit_rule, "rows_for_this_torch", lambda: [dataclasses.replace(limit, **fields)])
 
     return impose
 

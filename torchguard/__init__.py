@@ -4,8 +4,8 @@ from . import api as _api
 from .api import describe, disable, enable, guard, paused, skipping, uninstall
 from .errors import FallbackWarning, GuardError, InvalidInputError, KernelError, NonFiniteError, UnsafeCallError
 from .state.report import Report
+from .version import __version__ as __version__
 
-__version__ = "0.2.0"
 __all__ = [
     "FallbackWarning",
     "GuardError",

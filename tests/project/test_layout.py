@@ -11,7 +11,7 @@ from torchguard.runtime import internals
 from ..support import RELEASE, ROOT
 
 PACKAGE = ROOT / "torchguard"
-LAYERS = "errors index_errors state runtime explain checks reroute rules hooks debug api cli __init__ __main__".split()  # noqa: SIM905
+LAYERS = "version errors index_errors state runtime explain checks reroute rules hooks debug api cli __init__ __main__".split()  # noqa: SIM905
 NOT_TORCHS = {"_replace", "_asdict", "_getframe"}  # the standard library's
 
 
@@ -33,7 +33,6 @@ def test_the_top_of_the_package_holds_only_the_layers():
 
 def test_a_package_imports_only_from_those_above_it():
     edges = {(path.with_suffix("").parts[0], name) for path, tree in nodes() for name in imports(path, tree)}
-    edges = {(user, used) for user, used in edges if used != "__version__"}
     assert ("checks", "explain") in edges
     assert not [(user, used) for user, used in edges if LAYERS.index(used) > LAYERS.index(user)]
 
@@ -73,3 +72,38 @@ def test_private_torch_names_exist(name):
     if not first <= RELEASE < gone:
         pytest.skip("not used on this release")
     assert internals.names.lookup(name) is not None
+
+
+def import_graph():
+    """For each module, those of the package that it imports: at its top, in a function, or for type checking."""
+    modules = {path.with_suffix("").parts: tree for path, tree in nodes()}
+
+    def module_at(parts):
+        return next((name for name in (parts, (*parts, "__init__")) if name in modules), None)
+
+    graph = {}
+    for module, tree in modules.items():
+        graph[module] = set()
+        for node in tree:
+            if isinstance(node, ast.ImportFrom) and node.level:
+                origin = (*module[: len(module) - node.level], *(node.module.split(".") if node.module else ()))
+                graph[module] |= {module_at((*origin, alias.name)) or module_at(origin) for alias in node.names}
+    return graph
+
+
+def modules_in_cycles(graph):
+    """What is left after taking away, again and again, the modules that import nothing or that nothing imports."""
+    left = set(graph)
+    while True:
+        imported = {used for module in left for used in graph[module]}
+        ends = {module for module in left if module not in imported or not graph[module] & left}
+        if not ends:
+            return left
+        left -= ends
+
+
+def test_no_module_imports_itself_in_a_cycle():
+    graph, enforcing, handlers = import_graph(), ("checks", "enforcing"), ("checks", "handlers")
+    assert not modules_in_cycles(graph)
+    graph[enforcing].add(handlers)
+    assert modules_in_cycles(graph) == {enforcing, handlers}

@@ -5,8 +5,8 @@ import torch
 
 import torchguard
 from torchguard.reroute import examples
+from torchguard.reroute.limit_rule import rows_for_this_torch
 from torchguard.reroute.limits import Outcome, Remedy
-from torchguard.reroute.rule import rows_for_this_torch
 
 from .. import support
 from ..support import ON_STAND_IN, RELEASE, fallback_warnings, settle

@@ -5,6 +5,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import torchguard
+from torchguard.hooks.binding import handler_for
 from torchguard.rules import attention, distance, linalg, losses, pooling, resampling
 from torchguard.runtime import internals
 from torchguard.runtime.calls import make_call
@@ -27,8 +28,8 @@ def guarded(device, monkeypatch):
             if device == "cuda":
                 result = function(*args, **kwargs)
             else:
-                call = make_call(function, source=name, on_cpu=True, writes=False)
-                result = rule.bind(call)(args, kwargs)
+                call = make_call(function, op_path=name, on_cpu=True, writes=False)
+                result = handler_for(rule, call)(args, kwargs)
         assert report.fallbacks == {rule.name: 1}
         return result
 

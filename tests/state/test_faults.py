@@ -13,7 +13,7 @@ import torch.nn.functional as F
 
 import torchguard
 from torchguard.rules import indexing, losses
-from torchguard.state import policy
+from torchguard.state import faults, policy
 
 from ..support import RELEASE, ROOT, python, script, since
 
@@ -26,6 +26,21 @@ def test_a_fault_of_ours_is_counted_and_logged_once_and_the_call_runs(monkeypatc
         x[torch.tensor([1])] = torch.tensor([5.0])
     assert x.tolist() == [0, 5] and report.unchecked == {"a fault in torchguard while checking index_put": 3}
     assert caplog.text.count("Traceback") == 1 and "AttributeError" in caplog.text and own_faults
+
+
+@since(2, 4)
+def test_a_fault_of_ours_inside_a_block_is_counted_in_its_report(monkeypatch, own_faults):
+    monkeypatch.setattr(indexing.index_put, "definition", lambda *_: [].missing)
+    with torchguard.guard() as report:
+        torch.zeros(2)[torch.tensor([1])] = torch.tensor([5.0])
+    assert report.unchecked == {"a fault in torchguard while checking index_put": 1}
+
+
+def test_a_bare_raise_statement_is_no_interruption(own_faults):
+    def abstract():
+        raise NotImplementedError
+
+    assert faults.attempt(abstract) is None and own_faults
 
 
 @pytest.mark.slow

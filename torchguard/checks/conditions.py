@@ -21,7 +21,7 @@ INT_OR_LONG = (torch.int32, torch.int64)
 class Condition(NamedTuple):
     """Every element of `values` equals `ignore` or lies in [low, high]. NaN does not.
 
-    Most fields after `marked` are read only to explain a failure.
+    Give every field after `values` by its name. Most of those after `marked` are read only to explain a failure.
     """
 
     kind: Kind  # selects the wording and the hints

@@ -24,7 +24,6 @@ from .ring import Entry
 
 NO_SLOTS = "calls in further CUDA graphs, because the memory for their records is full"
 OLD_CAPTURE = "calls captured in a CUDA graph before torch 2.4, and their replays"
-_OWN_FRAMES = 4  # `capture`, `enforce`, the rule's handler and the hook
 _CPU = torch.device("cpu")
 _site_text = functools.lru_cache(maxsize=4096)(str)
 
@@ -39,7 +38,7 @@ def enforce(policy: Policy, requests: Sequence[Request], cpu_error: Exception | 
     to_read: list[tuple[Request, Condition]] = []
     try:
         for request in requests:
-            rule, source, args, kwargs, traced, _ = request
+            rule, op_path, args, kwargs, traced, _ = request
             for condition in rule.definition(*args, **kwargs):
                 values = condition.values
                 shape, on_gpu = values.shape, values.is_cuda
@@ -54,7 +53,7 @@ def enforce(policy: Policy, requests: Sequence[Request], cpu_error: Exception | 
                     policy.tell_unchecked(OLD_CAPTURE)
                     continue
                 passed_shape = request.passed_shape(condition) if traced or rule.reshaped else None
-                if entry := record(source, condition, shape, passed_shape, capture(traced, _OWN_FRAMES), capturing):
+                if entry := record(op_path, condition, shape, passed_shape, capture(traced), capturing):
                     records.append(entry)
                 else:
                     policy.tell_unchecked(NO_SLOTS)

@@ -17,7 +17,7 @@ from .conditions import Condition
 
 
 def assemble(
-    source: str,
+    op_path: str,
     requirement: Requirement,
     survey: Survey | None,
     shapes: tuple[torch.Size, Sequence[int]],
@@ -30,7 +30,7 @@ def assemble(
     shape, passed_shape = shapes
     if requirement.kind is Kind.LABEL and tensor.dim() == len(shape) + 1 > 2 and passed_shape:
         tensor = Outline((*tensor.shape[:2], *passed_shape[1:]), tensor.dtype, tensor.device)  # reshaped alike
-    op = attempt(lambda: spelling.op_name(source, origin)) or source
+    op = attempt(lambda: spelling.op_name(op_path, origin)) or op_path
     position = unravel(ravel(survey.position, shape), passed_shape) if survey else ()
     finding = Finding(op, requirement, survey, position, shape.numel(), tensor, has_subject, origin)
     finding.module = attempt(lambda: modules.module_of(origin))
@@ -40,14 +40,14 @@ def assemble(
 
 
 def of_live_call(
-    source: str, condition: Condition, survey: Survey | None, passed_shape: Sequence[int] | None, origin: Origin
+    op_path: str, condition: Condition, survey: Survey | None, passed_shape: Sequence[int] | None, origin: Origin
 ) -> Finding:
     values, subject = condition.values, condition.subject
     if passed_shape is None:
         passed_shape = attempt(lambda: spelling.shape_as_passed(condition.argument, values))
     shapes = values.shape, values.shape if passed_shape is None else passed_shape
     tensor = Outline.of(condition.culprit if subject is None else subject)
-    finding = assemble(source, condition.requirement, survey, shapes, tensor, subject is not None, origin, values)
+    finding = assemble(op_path, condition.requirement, survey, shapes, tensor, subject is not None, origin, values)
     if isinstance(subject, torch.Tensor) and attempt(lambda: finding.concerns_labels):
         classes = int(condition.high) + 1
         finding.layer = attempt(lambda: modules.layer_that_made(subject, classes))

@@ -34,7 +34,7 @@ class Record(NamedTuple):
     ignore: int | None
     dim: int | None
     remark: str
-    source: str  # the op
+    op_path: str  # the op
     shape: torch.Size  # of the values
     passed_shape: torch.Size | None
     described_shape: torch.Size  # of the subject, or else of the argument
@@ -99,7 +99,7 @@ def fetch(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def record(
-    source: str, condition: Condition, shape: torch.Size, passed: torch.Size | None, origin: Origin, capturing: bool
+    op_path: str, condition: Condition, shape: torch.Size, passed: torch.Size | None, origin: Origin, capturing: bool
 ) -> Entry | None:
     """Queue the copy. None if the slots for CUDA graphs have run out."""
     kind, argument, values, low, high, ignore, marked, subject, dim, _, argument_tensor, _, remark, _ = condition
@@ -116,7 +116,7 @@ def record(
         copy_shape = copy.shape
     described = subject if subject is not None else values if argument_tensor is None else argument_tensor
     note = (
-        kind, argument, low, high, ignore, dim, remark, source, shape, passed, described.shape, described.dtype,
+        kind, argument, low, high, ignore, dim, remark, op_path, shape, passed, described.shape, described.dtype,
         index, subject is not None, digested, marked is not None, origin,
     )  # fmt: skip
     return store.add(copy, copy_shape, note)  # the fields of a Record, which is made only if it is read
@@ -164,7 +164,7 @@ def finding_in(entry: Entry) -> Finding | None:
         return None
     tensor = Outline(note.described_shape, note.described_dtype, torch.device("cuda", note.device))
     shapes = note.shape, note.shape if note.passed_shape is None else note.passed_shape
-    return findings.assemble(note.source, requirement, survey, shapes, tensor, note.has_subject, note.origin, values)
+    return findings.assemble(note.op_path, requirement, survey, shapes, tensor, note.has_subject, note.origin, values)
 
 
 def _survey_of_digest(note: Record, requirement: Requirement, digest: torch.Tensor) -> Survey | None:

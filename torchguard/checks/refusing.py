@@ -44,7 +44,7 @@ def _refusal(request: Request, condition: Condition, cpu_error: Exception | None
             return None
         passed_shape = request.passed_shape(condition) if request.traced else None
         called_from = origin.capture_whole(request.traced)
-        finding = findings.of_live_call(request.source, condition, survey, passed_shape, called_from)
+        finding = findings.of_live_call(request.op_path, condition, survey, passed_shape, called_from)
         is_index_error = isinstance(cpu_error, IndexError) if cpu_error else condition.index_error
         if callable(is_index_error):
             is_index_error = bool(

@@ -7,7 +7,7 @@ import os
 import sys
 from typing import Sequence
 
-from .. import __version__
+from ..version import __version__
 from . import reporting, run
 
 

@@ -12,7 +12,7 @@ from .text import Fact, summary
 
 
 class Invocation(NamedTuple):
-    source: str  # how a script would spell the op
+    op_path: str  # how a script would spell the op
     names: Sequence[str]  # of the leading arguments
     args: Sequence[Any]
     kwargs: dict[str, Any]
@@ -21,7 +21,7 @@ class Invocation(NamedTuple):
         return [(self.names[at] if at < len(self.names) else f"arg{at}", value) for at, value in enumerate(self.args)]
 
     def op_name(self, origin: Origin | None = None) -> str:
-        return attempt(lambda: spelling.op_name(self.source, origin or capture_whole())) or self.source
+        return attempt(lambda: spelling.op_name(self.op_path, origin or capture_whole())) or self.op_path
 
     def tensor_facts(self) -> list[Fact]:
         return [(name, summary(value)) for name, value in self.named_args() if isinstance(value, TENSOR_LIKE)]

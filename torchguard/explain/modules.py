@@ -103,7 +103,7 @@ def nearest_parameters(start: Any, most_nodes: int = _MOST_NODES) -> Iterator[to
         if isinstance(getattr(node, "variable", None), torch.nn.Parameter):
             yield node.variable
         elif node is not None:
-            queue.extend(following for following, _ in node.next_functions if following is not None)
+            queue.extend(following for following in internals.autograd.next_nodes(node) if following is not None)
 
 
 def last_layer_of_width(classes: int) -> Located | None:

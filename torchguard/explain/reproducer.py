@@ -56,7 +56,7 @@ class _Script:
     def call(self, invocation: Invocation) -> str:
         arguments = [self.literal(name, value) for name, value in invocation.named_args()]
         arguments += [f"{name}={self.literal(name, value)}" for name, value in invocation.kwargs.items()]
-        return f"{invocation.source}({', '.join(arguments)})"
+        return f"{invocation.op_path}({', '.join(arguments)})"
 
     def literal(self, name: str, value: Any) -> str:
         if isinstance(value, TENSOR_LIKE):

@@ -26,8 +26,8 @@ _RENAMED = {"nll_loss2d": "nll_loss", "cross_entropy_loss": "cross_entropy", "gr
 _SUBSCRIPTS = {"index": "x[...]", "index_put_": "x[...] = v"}
 
 
-def op_name(source: str, origin: Origin) -> str:
-    """`source` is the op's dotted name, such as torch.ops.aten.gather.default."""
+def op_name(op_path: str, origin: Origin) -> str:
+    """`op_path` is the op's dotted name, such as torch.ops.aten.gather.default."""
     if origin.traced and origin.traced.function:
         return origin.traced.function
     functional = list(itertools.takewhile(lambda call: call[0].co_filename == stack.FUNCTIONAL, origin.calls))
@@ -37,7 +37,7 @@ def op_name(source: str, origin: Origin) -> str:
         on_line = {word for line in origin.traced.lines[:1] for word in re.findall(r"\w+", linecache.getline(*line))}
     else:
         on_line = _names_on_line(*origin.calls[0]) if origin.calls else set()
-    name = source.split(".")[3 if source.startswith("torch.ops.") else -1]
+    name = op_path.split(".")[3 if op_path.startswith("torch.ops.") else -1]
     name = re.sub(r"^_?linalg_|^_|_forward(_only)?$|_nd$", "", name)
     name += "_" * (name == "index_put" and name not in on_line and bool(origin.traced))  # a graph has no in-place ops
     if name in on_line:

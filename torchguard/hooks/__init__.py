@@ -8,7 +8,6 @@ import threading
 
 import wrapt
 
-from ..runtime import internals
 from ..runtime.calls import Rule
 from ..runtime.installed import HAS_DISPATCHER_HOOKS
 from ..state.policy import Policy

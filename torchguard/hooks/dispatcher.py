@@ -13,10 +13,12 @@ from typing import Any, Callable, Sequence
 import torch
 
 from .. import rules
+from ..reroute import escapes
 from ..runtime import internals
 from ..runtime.calls import Args, Call, Handler, Options, Rule, make_call
-from ..runtime.tensors import tensors_in
+from ..runtime.tensors import PLAIN_TYPES, tensors_in
 from . import functions, inductor, lookalike
+from .binding import handler_for
 
 Key = internals.dispatch.DispatchKey
 
@@ -28,7 +30,6 @@ def _without(keys: Any, *unwanted: Any) -> Any:
 _BELOW = internals.dispatch.keys_after(Key.BackendSelect)
 _BELOW_AUTOGRAD = _without(internals.dispatch.keys_after(Key.AutogradOther), Key.BackendSelect)
 _SPARSE = (Key.SparseCPU, Key.SparseCUDA)
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 _libraries: dict[str, torch.library.Library] = {}  # by namespace
 
@@ -64,7 +65,9 @@ def _kernel(op: Any, rule: Rule, route: Callable[[Any, Rule, Any], Handler]) -> 
     handlers: dict[object, Handler] = {}
 
     def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        handler = handlers.get(identity(keys)) or handlers.setdefault(identity(keys), route(op, rule, keys))
+        handler = handlers.get(identity(keys))
+        if handler is None:
+            handler = handlers[identity(keys)] = route(op, rule, keys)
         return handler(args, kwargs)
 
     return internals.dynamo.never_compiled(kernel)
@@ -77,13 +80,13 @@ def _concerns(rule: Rule, backend: Any) -> bool:
     return backend in (Key.CUDA, Key.CPU, Key.XPU, Key.MPS) or (rule.takes_sparse and backend in _SPARSE)
 
 
-def _bind(op: Any, rule: Rule, backend: Any, step: functools.partial[Any], anywhere: Callable[[Any], Any]) -> Handler:
+def _bind(op: Any, rule: Rule, backend: Any, step: Callable[..., Any], anywhere: Callable[[Any], Any]) -> Handler:
     """`step` runs this call from the hook's position. `anywhere(op)` runs any call, as a fallback needs to."""
     writes = internals.dispatch.writes_to_arguments(op)
-    facts: dict[str, Any] = {"source": f"torch.ops.{op}", "on_cpu": backend in (Key.CPU, Key.SparseCPU)}
+    facts: dict[str, Any] = {"op_path": f"torch.ops.{op}", "on_cpu": backend in (Key.CPU, Key.SparseCPU)}
     functional = getattr(op.overloadpacket, "default", op) if writes else op
     for_fallbacks: Call | None = None if rule.checks_values else make_call(anywhere(functional), writes=False, **facts)
-    return rule.bind(make_call(step.func, *step.args, writes=writes, functional=for_fallbacks, **facts))
+    return handler_for(rule, make_call(step, writes=writes, functional=for_fallbacks, **facts))
 
 
 def _route_below_autograd(op: Any, rule: Rule, keys: Any) -> Handler:
@@ -92,7 +95,8 @@ def _route_below_autograd(op: Any, rule: Rule, keys: Any) -> Handler:
     if not _concerns(rule, backend):
         return lambda args, kwargs: step(*args, **kwargs)
     if op is torch.ops.aten.embedding.default and backend == Key.CUDA:
-        step = functools.partial(_embedding, internals.dispatch.redispatcher(torch.ops.aten.index_select.default), step)
+        index_select = functools.partial(internals.dispatch.redispatcher(torch.ops.aten.index_select.default), below)
+        step = functools.partial(_embedding, index_select, step)
     return _bind(op, rule, backend, step, lambda op: functools.partial(_redispatch_by_arguments, op))
 
 
@@ -101,8 +105,8 @@ def _embedding(index_select: Any, whole: Any, weight: torch.Tensor, ids: torch.T
     if weight.dim() != 2 or ids.dtype not in (torch.int64, torch.int32) or weight.get_device() != ids.get_device():
         return whole(weight, ids, *options)
     if ids.dim() == 1:
-        return index_select(whole.args[0], weight, 0, ids)
-    return index_select(whole.args[0], weight, 0, ids.reshape(-1)).view(*ids.shape, weight.shape[1])
+        return index_select(weight, 0, ids)
+    return index_select(weight, 0, ids.reshape(-1)).view(*ids.shape, weight.shape[1])
 
 
 def _redispatch_by_arguments(op: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -142,16 +146,16 @@ def _route_above_autograd(op: Any, rule: Rule, keys: Any) -> Handler:
 
     under_a_mode = None
     if not rule.checks_values and _without(below, Key.ADInplaceOrView, Key.Python).highestPriorityTypeId() == Key.CUDA:
-        under_a_mode = _bind(op, rule, Key.CUDA, functools.partial(original), _autograd_kernel)
+        under_a_mode = _bind(op, rule, Key.CUDA, original, _autograd_kernel)
 
-    watch = rule.watch_for_escapes(f"torch.ops.{op}")
+    watch = escapes.watcher_for(rule, f"torch.ops.{op}")
 
     def handle(args: Args, kwargs: Options) -> Any:
         if watch:
             watch(args, kwargs)
         if internals.dispatch.is_traced_by_a_compiler():
-            return inductor.trace_composite(op, rule, original, args, kwargs)
-        if under_a_mode and all(type(tensor) in _PLAIN_TYPES for tensor in tensors_in(args)):
+            return inductor.trace_composite(op, rule, original, *args, **kwargs)
+        if under_a_mode and all(type(tensor) in PLAIN_TYPES for tensor in tensors_in(args)):
             return under_a_mode(args, kwargs)
         return original(*args, **kwargs)
 

@@ -7,6 +7,7 @@ from typing import Any, Callable, Iterable
 
 import torch
 
+from ..checks.handlers import enforce_on, handler_for
 from ..rules import assertions, sparse
 from ..runtime import internals, stack
 from ..runtime.calls import Args, Options, Rule, make_call
@@ -18,8 +19,8 @@ RULES = (sparse.coo, sparse.compressed, assertions.assert_async)
 def install(wanted: Iterable[Rule]) -> None:
     if sparse.coo in wanted:
         for layout in ("coo", "csr", "csc", "bsr", "bsc", "compressed"):
-            source = f"torch.sparse_{layout}_tensor"
-            lookalike.replace(source, functools.partial(_construct, source))
+            op_path = f"torch.sparse_{layout}_tensor"
+            lookalike.replace(op_path, functools.partial(_construct, op_path))
     if assertions.assert_async in wanted:
         lookalike.replace(internals.cuda.ASSERT_ASYNC, _assert)
 
@@ -29,7 +30,7 @@ def _is_the_programs_call() -> bool:
     return caller is not None and not stack.is_plumbing(caller.f_code.co_filename)
 
 
-def _construct(source: str, original: Callable[..., Any], args: Args, kwargs: Options) -> Any:
+def _construct(op_path: str, original: Callable[..., Any], args: Args, kwargs: Options) -> Any:
     """The arguments may be lists, so the check reads what was built. Building does not use the indices."""
     torch_checks = kwargs.get("check_invariants")
     if torch_checks is False or not _is_the_programs_call():
@@ -40,7 +41,7 @@ def _construct(source: str, original: Callable[..., Any], args: Args, kwargs: Op
         parts = internals.tensors.parts_of_sparse(built.detach())
         if lookalike.plain_device_type(parts, {}):
             rule, options = (sparse.coo, {}) if built.is_sparse else (sparse.compressed, {"layout": built.layout})
-            rule.enforce_on(source, (*parts, list(built.shape)), options)
+            enforce_on(rule, op_path, (*parts, list(built.shape)), options)
     return original(*args, **kwargs) if torch_checks else built
 
 
@@ -48,5 +49,5 @@ def _assert(original: Callable[..., Any], args: Args, kwargs: Options) -> Any:
     kind = lookalike.plain_device_type(args, kwargs) if _is_the_programs_call() else None
     if kind is None:
         return original(*args, **kwargs)
-    call = make_call(original, source=internals.cuda.ASSERT_ASYNC, on_cpu=kind == "cpu", writes=False)
-    return assertions.assert_async.bind(call)(args, kwargs)
+    call = make_call(original, op_path=internals.cuda.ASSERT_ASYNC, on_cpu=kind == "cpu", writes=False)
+    return handler_for(assertions.assert_async, call)(args, kwargs)

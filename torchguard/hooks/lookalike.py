@@ -53,15 +53,15 @@ class _Method(_Function):
         return self if instance is None else types.MethodType(self, instance)
 
 
-def original_at(source: str) -> Any:
-    found = internals.names.lookup(source)
+def original_at(op_path: str) -> Any:
+    found = internals.names.lookup(op_path)
     return found.__wrapped__ if type(found) in (_Function, _Method) else found
 
 
-def replace(source: str, serve: Serve) -> None:
+def replace(op_path: str, serve: Serve) -> None:
     """Again for the same function, it only changes what serves it."""
-    path, _, name = source.rpartition(".")
-    owner, original = internals.names.lookup(path), original_at(source)
+    path, _, name = op_path.rpartition(".")
+    owner, original = internals.names.lookup(path), original_at(op_path)
     if type(getattr(owner, name)) in (_Function, _Method):
         getattr(owner, name)._self_serve = serve
         return

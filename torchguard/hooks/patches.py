@@ -15,6 +15,7 @@ from ..runtime.calls import Args, Options, Rule, make_call
 from ..runtime.tensors import holds_tensors
 from ..state.faults import unless_it_fails
 from . import lookalike
+from .binding import handler_for
 
 Arguments = Optional[Tuple[Tuple[Any, ...], Dict[str, Any]]]  # None: this call is not one for the rules
 Signature = Callable[..., Arguments]
@@ -91,17 +92,22 @@ PATCHES: Sequence[tuple[str, Signature, Sequence[Any]]] = (  # mypy does not see
 
 
 def _serve(
-    source: str, signature: Signature, chain: Sequence[Rule], original: Callable[..., Any], args: Args, kwargs: Options
+    op_path: str, signature: Signature, chain: Sequence[Rule], original: Callable[..., Any], args: Args, kwargs: Options
 ) -> Any:
     arguments = unless_it_fails(lambda: signature(*args, **kwargs))  # torch words a wrong call better
     kind = isinstance(arguments, tuple) and lookalike.plain_device_type(*arguments)
     if not (kind and isinstance(arguments, tuple)):
         return original(*args, **kwargs)
-    writes = source.endswith("_") or holds_tensors(kwargs.get("out"))
-    call = make_call(original, source=source, on_cpu=kind == "cpu", writes=writes)
+    writes = op_path.endswith("_") or holds_tensors(kwargs.get("out"))
+    call = make_call(original, op_path=op_path, on_cpu=kind == "cpu", writes=writes)
     for rule in reversed(chain):
         if rule.checks_values or kind == "cuda":
-            call = make_call(_spread, rule.bind(call), source=source, on_cpu=kind == "cpu", writes=writes)
+            call = make_call(
+                functools.partial(_spread, handler_for(rule, call)),
+                op_path=op_path,
+                on_cpu=kind == "cpu",
+                writes=writes,
+            )
     return call(*arguments[0], **{name: value for name, value in arguments[1].items() if value is not None})
 
 
@@ -113,11 +119,11 @@ def present() -> list[tuple[str, Signature, list[Rule]]]:
     found = []
     for names, signature, chain in PATCHES:
         needed = [rule for rule in chain if rule.is_needed()]
-        for source in map(internals.ops.path_of, names.split()):
-            original = lookalike.original_at(source)
+        for op_path in map(internals.ops.path_of, names.split()):
+            original = lookalike.original_at(op_path)
             # A Python function of that name calls one of the others, or only says that it was removed.
             if needed and original is not None and not isinstance(original, types.FunctionType):
-                found.append((source, signature, needed))
+                found.append((op_path, signature, needed))
     return found
 
 
@@ -126,9 +132,9 @@ def active_rules() -> list[Rule]:
 
 
 def install(wanted: Sequence[Rule]) -> None:
-    for source, signature, chain in present():
+    for op_path, signature, chain in present():
         if any(rule in wanted for rule in chain):
-            lookalike.replace(source, functools.partial(_serve, source, signature, chain))
+            lookalike.replace(op_path, functools.partial(_serve, op_path, signature, chain))
 
 
 remove = lookalike.restore

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from typing import TYPE_CHECKING, Any, Callable, Sequence
+from typing import Any, Callable, Sequence
 
 import torch
 
@@ -19,12 +19,10 @@ from ..runtime.tensors import holds_tensors, map_tensors, tensors_in
 from ..state import faults, policy
 from . import remedies
 from .cpu import on_cpu
+from .limit_rule import LimitRule
 from .limits import NEVER, Limit, Remedy
 from .recovery import SolverFailed, run_solver
 from .sizes import Sizes
-
-if TYPE_CHECKING:
-    from .rule import LimitRule
 
 
 class Detour:
@@ -44,13 +42,13 @@ class Detour:
             if any(_share_memory(out, tensor) for out in self.outs for tensor in tensors_in(self.args)):
                 self.args = map_tensors(torch.clone, self.args)  # a failed attempt would overwrite the input
             try:
-                return run_solver(self.invocation, self.call.source, self.args, self.kwargs, self.on_gpu)
+                return run_solver(self.invocation, self.call.op_path, self.args, self.kwargs, self.on_gpu)
             except SolverFailed as failure:
                 trouble = explain.solver_failed(str(failure))
             return self.take(trouble, functools.partial(on_cpu, self.op, *self.args))
 
     def invocation(self) -> Invocation:
-        return Invocation(self.call.source, self.rule.argument_names, self.args, self.kwargs)
+        return Invocation(self.call.op_path, self.rule.argument_names, self.args, self.kwargs)
 
     def untouched(self) -> Any:
         return self.call(*self.args, **self.kwargs)

@@ -22,7 +22,7 @@ class SolverFailed(Exception):
 
 
 def run_solver(
-    invocation: Callable[[], Invocation], source: str, args: Any, kwargs: dict[str, Any], attempt: Callable[[], Any]
+    invocation: Callable[[], Invocation], op_path: str, args: Any, kwargs: dict[str, Any], attempt: Callable[[], Any]
 ) -> Any:
     if device.is_capturing():  # no rerun could be captured
         return attempt()
@@ -30,7 +30,7 @@ def run_solver(
     earlier = device.take_pending_error(gpu)
     if earlier is not None:
         raise postmortem.earlier_error(invocation().op_name(), earlier, gpu) from earlier
-    if _failed and (known := _failed.get(_configuration(source, args, kwargs))):
+    if _failed and (known := _failed.get(_configuration(op_path, args, kwargs))):
         raise SolverFailed(known)
 
     failure = None
@@ -53,15 +53,15 @@ def run_solver(
         raise postmortem.earlier_error(invocation().op_name(), failure, gpu) from failure
     if not _all_finite(args):  # cuSOLVER reports NaN in its input as a failure of its own
         raise failure
-    _failed[_configuration(source, args, kwargs)] = first_line(failure)
+    _failed[_configuration(op_path, args, kwargs)] = first_line(failure)
     raise SolverFailed(first_line(failure))
 
 
-def _configuration(source: str, args: Any, kwargs: dict[str, Any]) -> str:
+def _configuration(op_path: str, args: Any, kwargs: dict[str, Any]) -> str:
     def metadata(tensor: torch.Tensor) -> tuple[object, ...]:
         return tensor.shape, tensor.dtype, tensor.device
 
-    return repr((source, map_tensors(metadata, [*args, *map(list, kwargs.items())])))
+    return repr((op_path, map_tensors(metadata, [*args, *map(list, kwargs.items())])))
 
 
 def _all_finite(args: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Iterator
 from torch import Tensor
 
 from ..checks.conditions import Condition
-from ..checks.rule import value_rule
+from ..checks.value_rule import value_rule
 from ..explain.kinds import Kind
 
 

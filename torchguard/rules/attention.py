@@ -8,7 +8,7 @@ from typing import Any, Hashable, Sequence
 
 from torch import Tensor
 
-from ..reroute.rule import reroutes
+from ..reroute.limit_rule import reroutes
 from ..reroute.sizes import Sizes
 from ..reroute.split import Axis
 from ..runtime import internals

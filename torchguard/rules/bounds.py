@@ -30,7 +30,9 @@ def bounds(
     else:
         sizes = input.shape or (1,)
         kind, size, dim = Kind.INDEX, sizes[dim], dim % len(sizes)
-    return Condition(kind, "index", index, -size if wraps else 0, size - 1, None, None, input, dim, index_error)
+    return Condition(
+        kind, "index", index, low=-size if wraps else 0, high=size - 1, subject=input, dim=dim, index_error=index_error
+    )
 
 
 def addresses(input: Tensor, dim: int, index: Tensor, dtypes: Sequence[torch.dtype]) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..reroute import cdist as tiled
 from ..reroute import pdist as banded
-from ..reroute.rule import reroutes
+from ..reroute.limit_rule import reroutes
 from ..reroute.sizes import Sizes
 from ..runtime import device
 from ..runtime.tensors import broadcast

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ..checks.conditions import INT_OR_LONG, Condition
-from ..checks.rule import value_rule
+from ..checks.value_rule import value_rule
 from ..explain.invocation import Invocation
 from ..explain.kinds import Kind
-from ..reroute.rule import reroutes
+from ..reroute.limit_rule import reroutes
 from ..reroute.sizes import Sizes
 from ..runtime import stack
 from .segments import offsets_conditions
@@ -24,7 +24,7 @@ def _looks_up(weight: Tensor, ids: Tensor) -> bool:
 
 
 def _ids(weight: Tensor, ids: Tensor, index_error: Any = False, low: int = 0) -> Condition:
-    return Condition(Kind.ID, "input", ids, low, weight.shape[0] - 1, None, None, weight, None, index_error)
+    return Condition(Kind.ID, "input", ids, low=low, high=weight.shape[0] - 1, subject=weight, index_error=index_error)
 
 
 class _Renorm:
@@ -40,7 +40,7 @@ def _checked_before_renorm() -> bool:
 def embedding(weight: Tensor, input: Tensor, *_: Any, **out: Any) -> Iterator[Condition]:
     """`embedding`: each id lies in [0, rows). -1 is refused even when it is the `padding_idx`."""
     if _looks_up(weight, input) and weight.shape[1] and not _checked_before_renorm():
-        yield _ids(weight, input, True)
+        yield _ids(weight, input, index_error=True)
 
 
 @value_rule("embedding", "embedding_renorm_", "input")
@@ -51,12 +51,12 @@ def embedding_renorm(weight: Tensor, input: Tensor, *_: Any) -> Iterator[Conditi
     _Renorm.was_seen = True
     rows, frame = weight.shape[0], stack.functional_frame()
     if frame is None:
-        yield _ids(weight, input, True, low=-rows)  # on its own it counts from the end; a lookup does not
+        yield _ids(weight, input, index_error=True, low=-rows)  # on its own it counts from the end; a lookup does not
         return
     variables, lookup = frame.f_locals, frame.f_code.co_name
     arguments: tuple[Tensor, ...] = input, weight
     options = {"max_norm": variables["max_norm"]}
-    conditions = [_ids(weight, input, lambda id: lookup != "embedding_bag" or not -rows <= id < rows)]
+    conditions = [_ids(weight, input, index_error=lambda id: lookup != "embedding_bag" or not -rows <= id < rows)]
     if lookup == "embedding_bag":
         arguments += (variables["offsets"],)
         options["include_last_offset"] = variables["include_last_offset"]
@@ -73,7 +73,7 @@ def _bag_offsets(input: Tensor, offsets: Tensor, include_last_offset: bool) -> I
         yield from offsets_conditions(offsets, len(input), first_is_zero=True)
     elif len(input) and not include_last_offset:
         yield Condition(
-            Kind.BAG_COUNT, "offsets", torch.zeros((), dtype=torch.long, device="cpu"), 1, derived_from=offsets
+            Kind.BAG_COUNT, "offsets", torch.zeros((), dtype=torch.long, device="cpu"), low=1, derived_from=offsets
         )
 
 

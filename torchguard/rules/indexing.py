@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 
 from ..checks.conditions import INT_OR_LONG, LONG, Condition
-from ..checks.rule import value_rule
+from ..checks.value_rule import value_rule
 from ..explain.kinds import Kind
 from ..runtime import stack
 from ..runtime.tensors import TENSOR_LIKE, broadcast
 from .bounds import as_on_cpu, bounds, determinism_wraps, one_slice, selects_elements, selects_slices
 
-_INDEX = Kind.INDEX  # an enum's attributes are slow to look up
 _MASKS = (torch.bool, torch.uint8)
 
 
@@ -51,7 +50,7 @@ def index(input: Tensor, indices: Sequence[Tensor | None], **out: Any) -> Iterab
     """`x[i]`: each index lies in [-n, n). bool and uint8 tensors are masks. An empty result is legal."""
     first, shape = indices[0] if len(indices) == 1 else None, input.shape
     if first is not None and first.dtype in INT_OR_LONG and shape and 0 not in shape:  # the usual call
-        return (Condition(_INDEX, "index", first, -shape[0], shape[0] - 1, None, None, input, 0, True),)
+        return [bounds(input, 0, first, wraps=True, index_error=True)]
     return _subscript(input, indices)
 
 
@@ -168,7 +167,7 @@ def one_hot(input: Tensor, num_classes: int = -1) -> Iterator[Condition]:
         yield (
             Condition(Kind.ANY_CLASS, "input", input)
             if num_classes == -1
-            else Condition(Kind.CLASS, "input", input, 0, num_classes - 1)
+            else Condition(Kind.CLASS, "input", input, low=0, high=num_classes - 1)
         )
 
 
@@ -183,7 +182,9 @@ def masked_scatter(input: Tensor, mask: Tensor, source: Tensor, **out: Any) -> I
         and math.prod(shape) > source.numel()
     ):
         selected = mask.sum() * (math.prod(shape) // mask.numel())
-        yield Condition(Kind.MASK_TOTAL, "mask", selected, 0, source.numel(), subject=source, derived_from=mask)
+        yield Condition(
+            Kind.MASK_TOTAL, "mask", selected, low=0, high=source.numel(), subject=source, derived_from=mask
+        )
 
 
 @value_rule(
@@ -196,4 +197,4 @@ def masked_scatter(input: Tensor, mask: Tensor, source: Tensor, **out: Any) -> I
 def max_unpool(input: Tensor, indices: Tensor, output_size: Sequence[int], *_: Any, **out: Any) -> Iterator[Condition]:
     """`max_unpool1d`, `2d`, `3d`: each index lies within the output's spatial size."""
     if indices.dtype in LONG and indices.shape == input.shape and input.dim() - len(output_size) in (1, 2):
-        yield Condition(Kind.POOL_INDEX, "indices", indices, 0, math.prod(output_size) - 1, subject=input)
+        yield Condition(Kind.POOL_INDEX, "indices", indices, low=0, high=math.prod(output_size) - 1, subject=input)

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ..checks.conditions import Condition
-from ..checks.rule import value_rule
+from ..checks.value_rule import value_rule
 from ..explain.kinds import Kind
-from ..reroute.rule import reroutes
+from ..reroute.limit_rule import reroutes
 from ..reroute.sizes import Sizes
 from ..reroute.split import Axis
 from ..runtime.tensors import broadcast
@@ -134,7 +134,7 @@ class triangular_solve(_System):
 def _lu_pivots(LU: Tensor, pivots: Tensor) -> Iterator[Condition]:
     is_well_formed = LU.dim() >= 2 and pivots.shape == (*LU.shape[:-2], min(LU.shape[-2:]))
     if is_well_formed and pivots.dtype == torch.int32 and pivots.device == LU.device:
-        yield Condition(Kind.PIVOT, "pivots", pivots, 1, LU.size(-2), subject=LU)
+        yield Condition(Kind.PIVOT, "pivots", pivots, low=1, high=LU.size(-2), subject=LU)
 
 
 @value_rule("pivots", "lu_unpack lu_unpack.out", "pivots", keeps_its_wait=True, calls="scatter")
@@ -158,4 +158,4 @@ def ldl_solve(LD: Tensor, pivots: Tensor, B: Tensor, **options: Any) -> Iterator
     if _is_square(LD) and pivots.shape == LD.shape[:-1] and not pivots.is_floating_point() and B.numel():
         rows = LD.size(-1)
         is_bad = (pivots == 0) | (pivots.long().abs() > rows)
-        yield Condition(Kind.BLOCK_PIVOT, "pivots", pivots, -rows, rows, marked=is_bad, subject=LD)
+        yield Condition(Kind.BLOCK_PIVOT, "pivots", pivots, low=-rows, high=rows, marked=is_bad, subject=LD)

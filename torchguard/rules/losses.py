@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable, Iterator, Sequence
+from typing import Any, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from ..checks.conditions import INT_OR_LONG, Condition
-from ..checks.rule import value_rule
+from ..checks.handlers import enforce_on
+from ..checks.value_rule import value_rule
 from ..explain.kinds import Kind
+from ..reroute.limit_rule import reroutes
 from ..reroute.losses import MEAN, NONE, loss_by_rows
-from ..reroute.rule import reroutes
 from ..reroute.sizes import Sizes
 from ..state.policy import own_work
-
-_LABEL, _INT64 = Kind.LABEL, torch.int64  # the attributes of an enum, and of torch, are slow to look up
 
 
 def _takes_labels(input: Tensor, target: Tensor, weight: Tensor | None) -> bool:
@@ -38,14 +37,13 @@ def cross_entropy(
     ignore_index: int = -100,
     *_: Any,
     **out: Any,
-) -> Iterable[Condition]:
+) -> Iterator[Condition]:
     """`cross_entropy`, `nll_loss`: each class target equals `ignore_index` or lies in [0, classes)."""
-    shape = input.shape
-    is_usual = len(shape) == 2 and weight is None and target.dtype is _INT64 and target.shape == (shape[0],)
-    if not (is_usual and target.is_cuda and input.is_cuda) and not _takes_labels(input, target, weight):
-        return ()
-    classes = shape[1] if len(shape) > 1 else shape[0]
-    return (Condition(_LABEL, "target", target, 0, classes - 1, ignore_index, None, input, None, True),)
+    if _takes_labels(input, target, weight):
+        classes = input.shape[1] if input.dim() > 1 else input.shape[0]
+        yield Condition(
+            Kind.LABEL, "target", target, low=0, high=classes - 1, ignore=ignore_index, subject=input, index_error=True
+        )
 
 
 @value_rule("cross_entropy", "nll_loss2d_forward nll_loss2d_forward.output", "target", cpu_checks=True, reshaped=True)
@@ -70,7 +68,7 @@ class large_cross_entropy(Sizes):
     def split(self, op: Any, fits: Any) -> Any:
         arguments: tuple[Any, ...] = (*self.args, *(None, MEAN, -100)[len(self.args) - 2 :])
         # Once, on the whole, so that a position is the user's and not a piece's.
-        spatial_cross_entropy.enforce_on("torch.ops.aten.nll_loss_nd.default", arguments[:5])
+        enforce_on(spatial_cross_entropy, "torch.ops.aten.nll_loss_nd.default", arguments[:5], {})
         with own_work():
             return loss_by_rows(op, lambda *piece: fits(*piece[:3], NONE), *arguments)
 
@@ -80,8 +78,8 @@ def binary_cross_entropy(input: Tensor, target: Tensor, *_: Any, **out: Any) -> 
     """`binary_cross_entropy`: input and target lie in [0, 1]. NaN does not."""
     same = (input.shape, input.dtype, input.device) == (target.shape, target.dtype, target.device)
     if same and input.is_floating_point():
-        yield Condition(Kind.PREDICTION, "input", input, 0, 1)
-        yield Condition(Kind.PROBABILITY, "target", target, 0, 1)
+        yield Condition(Kind.PREDICTION, "input", input, low=0, high=1)
+        yield Condition(Kind.PROBABILITY, "target", target, low=0, high=1)
 
 
 @value_rule("multi_margin_loss", "multi_margin_loss multi_margin_loss.out", "target", cpu_checks=True)
@@ -89,7 +87,7 @@ def multi_margin_loss(input: Tensor, target: Tensor, *_: Any, **out: Any) -> Ite
     """`multi_margin_loss`: each target lies in [0, classes). There is no ignored value."""
     rows, classes = (1, 1, *input.shape)[-2:]
     if input.dim() <= 2 and target.dim() <= 1 and target.numel() == rows and target.dtype == torch.int64 and classes:
-        yield Condition(Kind.LABEL, "target", target, 0, classes - 1, subject=input)
+        yield Condition(Kind.LABEL, "target", target, low=0, high=classes - 1, subject=input)
 
 
 @value_rule(
@@ -105,7 +103,7 @@ def multilabel_margin_loss(input: Tensor, target: Tensor, *_: Any, **out: Any) -
     if input.dim() <= 2 and target.shape == input.shape and target.dtype == torch.int64:
         classes = input.size(-1) if input.dim() else 1
         read = None if target.device.type == "cpu" else (target >= classes) & ((target < 0).cumsum(-1) == 0)
-        yield Condition(Kind.LABEL, "target", target, -1, classes - 1, marked=read, subject=input)
+        yield Condition(Kind.LABEL, "target", target, low=-1, high=classes - 1, marked=read, subject=input)
 
 
 @value_rule(
@@ -126,7 +124,7 @@ def ctc_loss(
     lengths = torch.as_tensor(target_lengths, device=None if isinstance(target_lengths, Tensor) else "cpu")
     lengths = lengths.to(targets.device, non_blocking=targets.is_cuda)
     ends = lengths.sum() if targets.dim() == 1 else lengths[:, None]
-    labels = Condition(Kind.CTC_LABEL, "targets", targets, 0, log_probs.size(2) - 1, subject=log_probs)
+    labels = Condition(Kind.CTC_LABEL, "targets", targets, low=0, high=log_probs.size(2) - 1, subject=log_probs)
     yield labels._replace(
         marked=labels.is_bad(targets) & (torch.arange(targets.size(-1), device=targets.device) < ends)
     )

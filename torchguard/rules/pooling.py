@@ -6,7 +6,7 @@ from typing import Any, Hashable, Sequence
 
 from torch import Tensor
 
-from ..reroute.rule import reroutes
+from ..reroute.limit_rule import reroutes
 from ..reroute.sizes import Planes
 from ..reroute.split import Axis
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ..checks.conditions import Condition
-from ..checks.rule import value_rule
+from ..checks.value_rule import value_rule
 from ..explain.kinds import Kind
-from ..reroute.rule import reroutes
+from ..reroute.limit_rule import reroutes
 from ..reroute.sizes import Planes, Sizes
 from ..reroute.split import Axis
 
@@ -138,4 +138,6 @@ def roi(input: Tensor, boxes: Tensor, *_: Any) -> Iterator[Condition]:
     """torchvision's `roi_align`, `roi_pool` and their `ps_` forms: each box's first column lies in [0, batch)."""
     if input.dim() == 4 and boxes.dim() == 2 and boxes.size(1) == 5 and boxes.is_floating_point():
         images = boxes[:, :1].trunc()  # as the kernels read it
-        yield Condition(Kind.BOX_IMAGE, "boxes", images, 0, input.size(0) - 1, subject=input, derived_from=boxes)
+        yield Condition(
+            Kind.BOX_IMAGE, "boxes", images, low=0, high=input.size(0) - 1, subject=input, derived_from=boxes
+        )

@@ -8,7 +8,7 @@ from typing import Any, Callable, Hashable, Sequence
 import torch
 from torch import Tensor
 
-from ..reroute.rule import reroutes
+from ..reroute.limit_rule import reroutes
 from ..reroute.sizes import AlongOneDim, Sizes
 from ..reroute.split import Axis
 from ..reroute.tiles import plan

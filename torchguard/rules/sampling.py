@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..checks.conditions import ABOVE_ZERO, Condition
-from ..checks.rule import value_rule
+from ..checks.value_rule import value_rule
 from ..explain.kinds import Kind
 
 
@@ -16,21 +16,21 @@ from ..explain.kinds import Kind
 def multinomial(input: Tensor, num_samples: int, replacement: bool = False, **options: Any) -> Iterator[Condition]:
     """`multinomial`: probabilities are finite and not negative, and each row has one above 0."""
     if input.dim() in (1, 2) and input.is_floating_point() and input.numel() and num_samples > 0:
-        yield Condition(Kind.WEIGHT, "input", input, 0, torch.finfo(input.dtype).max)
-        yield Condition(Kind.ROW_WEIGHT, "input", input.sum(-1), ABOVE_ZERO, derived_from=input)
+        yield Condition(Kind.WEIGHT, "input", input, low=0, high=torch.finfo(input.dtype).max)
+        yield Condition(Kind.ROW_WEIGHT, "input", input.sum(-1), low=ABOVE_ZERO, derived_from=input)
 
 
 @value_rule("bernoulli", "bernoulli bernoulli.out", "input")
 def bernoulli(input: Tensor, **options: Any) -> Iterator[Condition]:
     """`bernoulli`: each probability lies in [0, 1]. NaN does not."""
     if input.is_floating_point():
-        yield Condition(Kind.PROBABILITY, "input", input, 0, 1)
+        yield Condition(Kind.PROBABILITY, "input", input, low=0, high=1)
 
 
 @value_rule("bernoulli", "bernoulli_.Tensor bernoulli.Tensor bernoulli.Tensor_out", "p")
 def bernoulli_fill(input: Tensor, p: Tensor, **options: Any) -> Iterator[Condition]:
     if p.is_floating_point() and input.numel():
-        yield Condition(Kind.PROBABILITY, "p", p, 0, 1)
+        yield Condition(Kind.PROBABILITY, "p", p, low=0, high=1)
 
 
 @value_rule("poisson", "poisson poisson.out", "input")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..checks.conditions import INT_OR_LONG, Condition
-from ..checks.rule import value_rule
+from ..checks.value_rule import value_rule
 from ..explain.kinds import Kind
 
 _GROUPED_DIM = {
@@ -22,7 +22,7 @@ _GROUPED_DIM = {
 def offsets_conditions(
     offsets: Tensor, entries: int, name: str = "offsets", first_is_zero: bool = False
 ) -> Iterator[Condition]:
-    yield Condition(Kind.OFFSET, name, offsets, 0, entries)
+    yield Condition(Kind.OFFSET, name, offsets, low=0, high=entries)
     start = 2 if first_is_zero else 1  # embedding_bag on CUDA reads its first offset as 0, whatever it holds
     decreases = torch.zeros_like(offsets, dtype=torch.bool)
     torch.lt(offsets[..., start:], offsets[..., start - 1 : -1], out=decreases[..., start:])
@@ -44,7 +44,14 @@ def segment_reduce(
     else:
         yield Condition(Kind.NOT_NEGATIVE, "lengths", runs)
         yield Condition(
-            Kind.LENGTH_TOTAL, "lengths", runs.sum(-1), 0, data.size(axis), subject=data, dim=axis, derived_from=runs
+            Kind.LENGTH_TOTAL,
+            "lengths",
+            runs.sum(-1),
+            low=0,
+            high=data.size(axis),
+            subject=data,
+            dim=axis,
+            derived_from=runs,
         )
 
 
@@ -52,7 +59,12 @@ def _repeats_conditions(repeats: Tensor, copies: int, output_size: int | None) -
     if output_size is not None and repeats.dtype in INT_OR_LONG and repeats.numel() * copies:
         yield Condition(Kind.NOT_NEGATIVE, "repeats", repeats)
         yield Condition(
-            Kind.REPEAT_TOTAL, "repeats", repeats.sum() * copies, output_size, output_size, derived_from=repeats
+            Kind.REPEAT_TOTAL,
+            "repeats",
+            repeats.sum() * copies,
+            low=output_size,
+            high=output_size,
+            derived_from=repeats,
         )
 
 
@@ -83,7 +95,7 @@ def _group_offsets(a: Tensor, b: Tensor, offs: Tensor | None) -> Iterator[Condit
         yield condition._replace(has_assert=is_fused)
     if is_fused and a.dim() == b.dim() and a.dtype == torch.bfloat16:
         per_16_bytes = 16 // a.dtype.itemsize
-        yield Condition(Kind.ALIGNMENT, "offs", offs, 0, per_16_bytes, marked=offs % per_16_bytes != 0)
+        yield Condition(Kind.ALIGNMENT, "offs", offs, low=0, high=per_16_bytes, marked=offs % per_16_bytes != 0)
 
 
 @functools.lru_cache(maxsize=None)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..checks.conditions import INT_OR_LONG, Condition
-from ..checks.rule import value_rule
+from ..checks.value_rule import value_rule
 from ..explain.kinds import Kind
 from .segments import offsets_conditions
 
@@ -19,7 +19,7 @@ def coo(indices: Tensor, values: Tensor, size: Sequence[int], **_: Any) -> Itera
     if indices.dim() == 2 and len(indices) <= len(size):
         dims = torch.arange(len(indices), device=indices.device)[:, None]
         for dim, length in enumerate(size[: len(indices)]):
-            condition = Condition(Kind.SPARSE_INDEX, "indices", indices, 0, length - 1, dim=dim)
+            condition = Condition(Kind.SPARSE_INDEX, "indices", indices, low=0, high=length - 1, dim=dim)
             yield condition._replace(marked=condition.is_bad(indices) & (dims == dim))
 
 
@@ -38,4 +38,4 @@ def compressed(
     length = size[dim] // (values.size(dim + 1) or 1) if is_blocked else size[dim]
     offsets_name, index_name = ("crow_indices", "col_indices") if by_rows else ("ccol_indices", "row_indices")
     yield from offsets_conditions(compressed, plain.size(-1), offsets_name)
-    yield Condition(Kind.SPARSE_INDEX, index_name, plain, 0, length - 1, dim=dim)
+    yield Condition(Kind.SPARSE_INDEX, index_name, plain, low=0, high=length - 1, dim=dim)

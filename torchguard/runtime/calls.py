@@ -17,17 +17,17 @@ Handler = Callable[[Args, Options], Any]
 class Call(functools.partial):  # type: ignore[type-arg]
     """Calling it runs the op with no guard. A partial, because that adds no Python frame."""
 
-    source: str  # how a script would spell the op
+    op_path: str  # how a script would spell the op
     on_cpu: bool
     writes: bool  # in place, or to `out=`
     functional: Call | None  # for fallbacks: the same op without `out=`, for arguments on any device
 
 
 def make_call(
-    function: Callable[..., Any], *bound: Any, source: str, on_cpu: bool, writes: bool, functional: Call | None = None
+    function: Callable[..., Any], *, op_path: str, on_cpu: bool, writes: bool, functional: Call | None = None
 ) -> Call:
-    call = Call(function, *bound)
-    call.source, call.on_cpu, call.writes, call.functional = source, on_cpu, writes, functional
+    call = Call(function)
+    call.op_path, call.on_cpu, call.writes, call.functional = op_path, on_cpu, writes, functional
     return call
 
 
@@ -49,22 +49,14 @@ class Rule:
     @functools.cached_property
     def argument_names(self) -> list[str]:
         parameters = inspect.signature(self.definition).parameters.values()
-        return [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+        return [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
 
     def is_needed(self) -> bool:
         """Whether the rule can ever act on this torch. If not, its ops get no hook and pay nothing."""
         return True
 
-    def bind(self, call: Call) -> Handler:
-        """The function that serves each call of one op on one backend."""
-        raise NotImplementedError
 
-    def watch_for_escapes(self, source: str) -> Handler | None:
-        """The function that sees each call that is traced or transformed, if the rule needs one."""
-        return None
-
-
-def policy_for_gpu_call() -> policy.Policy | None:
-    """A GPU's backward pass runs on a thread of its own, which the caller's context does not reach."""
-    context = internals.autograd.running_node() and internals.autograd.context_of_backward_caller()
-    return policy.current_in(context) if context else policy.current()
+def current_policy() -> policy.Policy | None:
+    """The settings for an op. A GPU's backward pass runs on a thread of its own, with the settings of its caller."""
+    context = internals.autograd.context_of_backward_caller() if internals.autograd.is_in_backward() else None
+    return policy.current() if context is None else policy.current_in(context)

@@ -6,16 +6,14 @@ import dis
 import sys
 import weakref
 from types import CodeType, FrameType
-from typing import Any, NamedTuple, Sequence
+from typing import NamedTuple, Sequence
 
 from torch.nn import Module
 
 from . import internals, stack
 from .stack import Role, Site
 
-_FRAMES_FROM_A_LINE_TO_ITS_MODULE = range(4)
-_OWN, _LIBRARY, _USER = Role.OWN, Role.LIBRARY, Role.USER  # an enum's attributes are slow to look up
-_new = tuple.__new__
+_MOST_FRAMES_FROM_A_LINE_TO_ITS_MODULE = 4
 
 
 class Traced(NamedTuple):
@@ -44,44 +42,41 @@ def line_at(code: CodeType, offset: int) -> int:
     return [code.co_firstlineno, *(line for start, line in dis.findlinestarts(code) if start <= offset and line)][-1]
 
 
-def capture(traced: Traced | None = None, own_frames: int = 1) -> Origin:
-    """For every call: torch's entry point, the nearest lines of a library and of the user, and the nearest module.
-
-    Python makes an object for each frame that is looked at, so it pays to say how many are known to be ours.
-    """
-    roles, module_call = stack.roles, internals.modules.CALL_CODE
-    calls: tuple[tuple[CodeType, int], ...] = ()
-    module, has_line = None, False
-    try:
-        frame: Any = sys._getframe(own_frames)
-    except ValueError:  # a thread that C++ started
-        frame = None
+def capture(traced: Traced | None = None) -> Origin:
+    """For every call: torch's entry point, the nearest lines of a library and of the user, and the nearest module."""
+    calls: list[tuple[CodeType, int]] = []
+    module_call, has_library_line = None, False
+    frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         code = frame.f_code
-        role = roles[code.co_filename]
-        if role is _USER:
-            calls += ((code, frame.f_lasti),)
+        role = stack.roles[code.co_filename]
+        if role is Role.USER:
+            calls.append((code, frame.f_lasti))
+            module_call = module_call or _module_call_above(frame)
             break
-        if code is module_call:
-            module = module or weakref.ref(frame.f_locals["self"])
-        elif not has_line and role is not _OWN:
-            calls += ((code, frame.f_lasti),)
-            has_line = role is _LIBRARY
+        if code is internals.modules.CALL_CODE:
+            module_call = module_call or frame
+        elif not has_library_line and role is not Role.OWN:
+            calls.append((code, frame.f_lasti))
+            has_library_line = role is Role.LIBRARY
         frame = frame.f_back
-    if frame is not None and module is None:
-        for _ in _FRAMES_FROM_A_LINE_TO_ITS_MODULE:
-            if (frame := frame.f_back) is None:
-                break
-            if frame.f_code is module_call:
-                module = weakref.ref(frame.f_locals["self"])
-                break
-    return _new(Origin, (calls, (module,) if module else (), False, traced))
+    modules = () if module_call is None else (weakref.ref(module_call.f_locals["self"]),)
+    return Origin(tuple(calls), modules, is_whole=False, traced=traced)
+
+
+def _module_call_above(line: FrameType) -> FrameType | None:
+    frame = line.f_back
+    for _ in range(_MOST_FRAMES_FROM_A_LINE_TO_ITS_MODULE):
+        if frame is None or frame.f_code is internals.modules.CALL_CODE:
+            return frame
+        frame = frame.f_back
+    return None
 
 
 def capture_whole(traced: Traced | None = None) -> Origin:
     """For a call that has failed, where time no longer matters."""
     calls = [(frame.f_code, frame.f_lasti) for frame in stack.frames()]
-    return Origin(calls, [weakref.ref(module) for module, _ in running_modules()], True, traced)
+    return Origin(calls, [weakref.ref(module) for module, _ in running_modules()], is_whole=True, traced=traced)
 
 
 def running_modules() -> list[tuple[Module, FrameType]]:

@@ -142,9 +142,7 @@ def functional_name() -> str | None:
     return frame.f_code.co_name.lstrip("_") if frame else None
 
 
-def is_backward_formula() -> bool:
-    """Whether one of torch's own backward formulas made the call, with no Python code in between."""
-    if not internals.autograd.in_builtin_backward():
-        return False
-    caller = next(frames(), None)
+def is_called_by_the_engine() -> bool:
+    """In a backward pass: whether a formula in C++ made the call, and no hook, custom function or checkpoint."""
+    caller = next((frame for frame in frames() if not internals.frames.is_dispatch_plumbing(frame)), None)
     return caller is None or internals.frames.is_autograd_engine(caller)

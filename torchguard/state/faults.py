@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import opcode
 import signal
-import traceback
-from types import FrameType
-from typing import Callable, TypeVar
+from types import FrameType, TracebackType
+from typing import Callable, Iterator, TypeVar
 
 from . import policy
 from .log import tell_once
@@ -17,19 +17,31 @@ seen: set[str] = set()  # the tasks that failed; the test suite insists that thi
 
 def is_interruption(error: BaseException) -> bool:
     """Whether the program sent this into our code, from a signal handler or another thread. It can be of any type."""
-    if not error.args and not isinstance(error, (MemoryError, AssertionError, StopIteration)):
+    steps = list(_steps_of(error.__traceback__))
+    is_bare = not error.args and not isinstance(error, (MemoryError, AssertionError, StopIteration))
+    if is_bare and not (steps and _is_a_raise_statement(steps[-1])):
         return True  # one thread can raise only a bare class in another
     handlers = [getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()]
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    frames = [step.tb_frame for step in steps]
     return any(
         frame.f_code in handlers or _was_handed(frame, interrupted) for interrupted, frame in zip(frames, frames[1:])
     )
 
 
+def _steps_of(traceback: TracebackType | None) -> Iterator[TracebackType]:
+    while traceback is not None:
+        yield traceback
+        traceback = traceback.tb_next
+
+
+def _is_a_raise_statement(step: TracebackType) -> bool:
+    return step.tb_frame.f_code.co_code[step.tb_lasti] == opcode.opmap["RAISE_VARARGS"]
+
+
 def _was_handed(frame: FrameType, interrupted: FrameType) -> bool:
     """A handler is called with a signal's number and the frame that it interrupts. It may since have been removed."""
-    values = [each for value in frame.f_locals.values() for each in (value if type(value) is tuple else [value])]
-    return any(isinstance(number, int) and value is interrupted for number, value in zip(values, values[1:]))
+    values = [item for value in frame.f_locals.values() for item in (value if type(value) is tuple else [value])]
+    return any(value is interrupted and isinstance(number, int) for number, value in zip(values, values[1:]))
 
 
 def absorb(error: Exception, task: str) -> None:

@@ -6,10 +6,12 @@ import contextlib
 import dataclasses
 import enum
 from contextvars import Context, ContextVar
-from typing import Iterator, NamedTuple
+from typing import Any, Callable, ContextManager, Iterator, NamedTuple, TypeVar
 
 from .log import tell_once
 from .report import Report
+
+T = TypeVar("T")
 
 
 class Finite(enum.Enum):
@@ -59,18 +61,20 @@ class Block(NamedTuple):
 
 default: Policy | None = None
 blocks: ContextVar[tuple[Block, ...]] = ContextVar("torchguard.blocks", default=())
-PAUSE = (Block(None, None),)
+_PAUSE = Block(None, None)
 
 
 def current() -> Policy | None:
     """The settings in force. The guard pauses itself for its own ops, and for those inside a checked op."""
-    open_blocks = blocks.get()
-    return open_blocks[-1].policy if open_blocks else default
+    return _innermost(blocks.get())
 
 
 def current_in(context: Context) -> Policy | None:
     """The policy of another thread's context, unless this thread has opened a block of its own."""
-    open_blocks = blocks.get() or context.get(blocks, ())
+    return _innermost(blocks.get() or context.get(blocks, ()))
+
+
+def _innermost(open_blocks: tuple[Block, ...]) -> Policy | None:
     return open_blocks[-1].policy if open_blocks else default
 
 
@@ -84,22 +88,31 @@ def is_locating() -> bool:
     return policy is not None and policy.locate
 
 
-@contextlib.contextmanager
-def own_work() -> Iterator[None]:
-    """For the guard's own ops, which need neither checks nor fallbacks."""
+def run_paused(active: Policy, function: Callable[..., T], /, *args: Any) -> T:
+    """As `own_work`, for every guarded call. `active` may be another thread's, and still counts what goes wrong."""
     outer = blocks.get()
     try:
-        blocks.set(outer + PAUSE)
-        yield
+        blocks.set((*outer, Block(None, active), _PAUSE))
+        return function(*args)
     finally:
         blocks.set(outer)
 
 
 @contextlib.contextmanager
-def without_finite() -> Iterator[None]:
-    outer, active = blocks.get(), current()
+def applying(settings: Policy | None) -> Iterator[None]:
+    outer = blocks.get()
     try:
-        blocks.set((*outer, Block(None, active and dataclasses.replace(active, finite=None))))
+        blocks.set((*outer, Block(None, settings)))
         yield
     finally:
         blocks.set(outer)
+
+
+def own_work() -> ContextManager[None]:
+    """For the guard's own ops, which need neither checks nor fallbacks."""
+    return applying(None)
+
+
+def without_finite() -> ContextManager[None]:
+    active = current()
+    return applying(active and dataclasses.replace(active, finite=None))

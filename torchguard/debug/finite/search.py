@@ -116,7 +116,7 @@ def _nodes(root: Any) -> list[Any]:
     found = [root] if root is not None else []
     seen = set(found)
     for node in found:
-        following = {each for each, _ in node.next_functions if each is not None and each not in seen}
+        following = {each for each in internals.autograd.next_nodes(node) if each is not None and each not in seen}
         seen |= following
         found += sorted(following, key=internals.autograd.sequence_number, reverse=True)
         if len(found) > _MOST_NODES:
@@ -175,8 +175,10 @@ def _made_by(start: Any, models: Sequence[Module]) -> Source:
     for node in suspects:
         saved = [name for name, each in internals.autograd.saved_tensors(node) if is_readable(each)]
         if not any(not _is_a_result(name) for name in saved) and len(suspects) < 20:
-            has_unseen_input |= any(each is None for each, _ in node.next_functions)
-            earlier = (each for each, _ in node.next_functions if each is not None and each not in suspects)
+            has_unseen_input |= any(each is None for each in internals.autograd.next_nodes(node))
+            earlier = (
+                each for each in internals.autograd.next_nodes(node) if each is not None and each not in suspects
+            )
             suspects += [each for each in earlier if not hasattr(each, "variable") and not _saved_its_result(each)]
     if (has_unseen_input or isinstance(start, internals.autograd.CustomBackward)) and (found := _among_variables()):
         return found

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ...runtime import device, internals, origin, stack
-from ...runtime.calls import policy_for_gpu_call
+from ...runtime.calls import current_policy
 from ...runtime.origin import Origin
 from ...runtime.tensors import compact, tensors_in
 from ...state import policy
@@ -152,7 +152,7 @@ class _Tape(internals.modes.DispatchMode):
         kwargs, plan = kwargs or {}, _plan(op)
         if types and not plan.is_skipped and not all(issubclass(kind, _PLAIN[1]) or kind is Tensor for kind in types):
             return NotImplemented  # a subclass calls the op again on plain tensors
-        if plan.is_skipped or (active := policy_for_gpu_call()) is None or active.finite is not _OP:
+        if plan.is_skipped or (active := current_policy()) is None or active.finite is not _OP:
             if args and type(args[0]) is _PLAIN[1] and (storage := _storage_of(args[0])) is not None:
                 setattr(storage, _WRITER, weakref.ref(args[0]))  # so that its views are known
             return op(*args, **kwargs)
@@ -197,19 +197,13 @@ def _note_results(op: Any, plan: _Plan, args: Any, result: Any, inputs: list[Any
 
 
 def _whereabouts() -> tuple[Origin | None, str | None]:
-    node = internals.autograd.running_node()
-    if node and (not torch.is_grad_enabled() or _is_called_by_the_engine()):  # or else a checkpoint is recomputing
+    node = internals.autograd.running_node() if internals.autograd.is_in_backward() else None
+    if node and (not torch.is_grad_enabled() or stack.is_called_by_the_engine()):  # or else a checkpoint is recomputing
         number = internals.autograd.sequence_number(node)
         return _generations[1].origins.get(number) or _generations[0].origins.get(number), node.name()
     called_from = origin.capture()
     _generations[1].origins.setdefault(internals.autograd.next_sequence_number() - 1, called_from)
     return called_from, None
-
-
-def _is_called_by_the_engine() -> bool:
-    callers = (frame for frame in stack.frames() if not internals.frames.is_dispatch_plumbing(frame))
-    caller = next(callers, None)
-    return caller is None or internals.frames.is_autograd_engine(caller)
 
 
 class _Thread(threading.local):

@@ -55,7 +55,7 @@ def _watching() -> policy.Policy | None:
     active = policy.current()
     return (
         active
-        if active and active.finite and not internals.autograd.running_node() and not device.is_capturing()
+        if active and active.finite and not internals.autograd.is_in_backward() and not device.is_capturing()
         else None
     )
 

@@ -1,6 +1,6 @@
 """Checks for the calls that Inductor fuses into kernels of its own, which never reach the dispatcher.
 
-`tracing` notes each such call before it is decomposed, `placement` turns the notes into checks just before code is
+`tracing` marks each such call before it is decomposed, `placement` turns the markers into checks just before code is
 generated, and `graph_ops` runs the call's own rule. torch's functions are wrapped rather than set in Inductor's
 config, so a user's own pass runs whenever and however it is set.
 """
@@ -14,15 +14,15 @@ from typing import Any, Callable
 
 import wrapt
 
-from ... import __version__
 from ...runtime import internals, stack
-from ...runtime.calls import Args, Options, Rule
+from ...runtime.calls import Rule
 from ...runtime.patching import Patches
 from ...state import policy
 from ...state.faults import attempt, unless_it_fails
+from ...version import __version__
+from .fused_call import TASK
 
 UNKNOWN_INDUCTOR = "compiled code, because this torch's Inductor is not as torchguard knows it"
-_TASK = "adding checks to a compiled graph"
 
 _patches = Patches()
 _undo_composites: list[Callable[[], None]] = []
@@ -32,27 +32,22 @@ _state = SimpleNamespace(wanted=False, checked_graphs=0, graphs_at_install=0)
 def _before_decomposition(wrapped: Callable[..., Any], instance: Any, args: Any, kwargs: Any) -> Any:
     from . import tracing
 
-    attempt(lambda: tracing.note_before_decomposition(*args, **kwargs), _TASK)
-    return wrapped(*args, **kwargs)
+    return tracing.around_decomposition(wrapped, args, kwargs)
 
 
-def _around_composite(op: Any, rule: Rule, kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """For an op that is taken apart before Inductor's decompositions are tried. The ops inside it are not noted."""
-    if _patches:
-        from . import tracing
+def trace_composite(op: Any, rule: Rule, kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """For an op that is taken apart before Inductor's decompositions are tried."""
+    if not (_patches and rule.checks_values):
+        return kernel(*args, **kwargs)
+    from . import tracing
 
-        attempt(lambda: tracing.note_call(op, rule, args, kwargs), _TASK)
-    return kernel(*args, **kwargs)
-
-
-def trace_composite(op: Any, rule: Rule, kernel: Callable[..., Any], args: Args, kwargs: Options) -> Any:
-    return _around_composite(op, rule, kernel, *args, **kwargs) if rule.checks_values else kernel(*args, **kwargs)
+    return tracing.around_composite(op, rule, kernel, args, kwargs)
 
 
 def _before_passes(wrapped: Callable[..., Any], instance: Any, args: Any, kwargs: Any) -> Any:
     from . import placement
 
-    attempt(lambda: placement.place_checks(args[0]), _TASK)
+    attempt(lambda: placement.place_checks(args[0]), TASK)
     return wrapped(*args, **kwargs)
 
 
@@ -66,7 +61,7 @@ def _with_own_cache_key(wrapped: Callable[..., Any], details: Any, args: Any, kw
         return __version__, tracing.origins_digest(args[0] if args else kwargs.get("gm"))
 
     wrapped(*args, **kwargs)
-    if (own_key := attempt(key, _TASK)) is not None:
+    if (own_key := attempt(key, TASK)) is not None:
         details.torchguard = own_key
 
 
@@ -89,7 +84,7 @@ def _wrap_all_or_none(inductor: ModuleType) -> None:
         return
     for (module, name), wrapper in _WRAPPERS.items():
         _patches.wrap(importlib.import_module(module), name, wrapper)
-    attempt(_wrap_python_composites, _TASK)
+    attempt(_wrap_python_composites, TASK)
 
 
 def _wrap_python_composites() -> None:
@@ -97,7 +92,7 @@ def _wrap_python_composites() -> None:
 
     for name, rule in VALUE_RULES.items():
         if not rule.above_autograd and (op := internals.dispatch.find_op(name)) is not None:
-            wrap = functools.partial(functools.partial, _around_composite, op, rule)
+            wrap = functools.partial(functools.partial, trace_composite, op, rule)
             _undo_composites.append(_wrap_python_autograd_kernels(op, wrap))
 
 

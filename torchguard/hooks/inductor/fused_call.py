@@ -11,6 +11,8 @@ import torch
 from ...runtime.origin import Traced
 from ...runtime.tensors import Outline
 
+TASK = "adding checks to a compiled graph"  # as a fault of our own is reported
+
 
 class FusedCall(NamedTuple):
     """Its arguments, less the tensors that the rule reads and the sizes, which are the graph's to supply."""

@@ -11,9 +11,9 @@ import torch.fx
 from ... import rules
 from ...checks.enforcing import enforce
 from ...checks.request import Request
-from ...checks.rule import ValueRule
+from ...checks.value_rule import ValueRule
 from ...runtime import internals
-from ...runtime.calls import policy_for_gpu_call
+from ...runtime.calls import current_policy
 from ...runtime.origin import Traced
 from ...state import policy
 from ...state.faults import attempt
@@ -39,12 +39,12 @@ def _requests(active: policy.Policy, tensors: list[torch.Tensor], sizes: list[in
             active.tell_unchecked(call.unchecked)
         else:
             active.count_check(rule.name)
-            source = f"torch.ops.aten.{call.op}" + ("" if "." in call.op else ".default")
-            yield Request(rule, source, args, kwargs, origin, passed)
+            op_path = f"torch.ops.aten.{call.op}" + ("" if "." in call.op else ".default")
+            yield Request(rule, op_path, args, kwargs, origin, passed)
 
 
 def _enforce_rules(tensors: list[torch.Tensor], sizes: list[int], calls: str, device: torch.device) -> torch.Tensor:
-    active = policy_for_gpu_call()
+    active = current_policy()
     if active is not None:
         with policy.own_work():
             requests = attempt(lambda: list(_requests(active, tensors, sizes, calls)), "checking compiled code")
@@ -61,9 +61,9 @@ def _token(*args: Any) -> torch.Tensor:
 _library = torch.library.Library("torchguard", "DEF")
 _any_layout = [torch.Tag.flexible_layout] if hasattr(torch.Tag, "flexible_layout") else []
 
-_library.define("noted_call(Tensor[] tensors, SymInt[] sizes, str call) -> ()")
-_library.impl("noted_call", lambda *_: None, "CompositeExplicitAutograd")
-noted_call = torch.ops.torchguard.noted_call.default
+_library.define("marked_call(Tensor[] tensors, SymInt[] sizes, str call) -> ()")
+_library.impl("marked_call", lambda *_: None, "CompositeExplicitAutograd")
+marked_call = torch.ops.torchguard.marked_call.default
 
 # Its result holds nothing. Whatever has to run after the check is made to depend on it.
 _library.define("enforce_rules(Tensor[] tensors, SymInt[] sizes, str calls, Device device) -> Tensor", tags=_any_layout)
@@ -71,6 +71,6 @@ _library.impl("enforce_rules", internals.dynamo.never_compiled(_enforce_rules), 
 torch.library.register_fake("torchguard::enforce_rules", _token, lib=_library)
 enforce_rules = torch.ops.torchguard.enforce_rules.default
 
-for _op in (noted_call, enforce_rules):
+for _op in (marked_call, enforce_rules):
     _library.impl(_op, torch.library.fallthrough_kernel, "Autograd")
     torch.fx.node.has_side_effect(_op)

@@ -1,4 +1,4 @@
-"""Turns the noted calls of a graph that Inductor is about to lower into checks that run ahead of its kernels."""
+"""Turns the marked calls of a graph that Inductor is about to lower into checks that run ahead of its kernels."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch.fx import Graph, GraphModule, Node
 from ...runtime import internals
 from . import storage
 from .fused_call import FusedCall, decode, encode
-from .graph_ops import enforce_rules, noted_call
+from .graph_ops import enforce_rules, marked_call
 
 aten = torch.ops.aten
 
@@ -18,7 +18,7 @@ TOO_LARGE = "large values that are computed inside a compiled kernel, which only
 _RESHAPES = (aten.unsqueeze.default, aten.view.default, aten.reshape.default)
 
 
-class _Noted(NamedTuple):
+class _Marker(NamedTuple):
     node: Node
     call: FusedCall
     chains: list[list[Node]]  # for each tensor: as the user passed it, then the views that lead to the op's argument
@@ -35,13 +35,13 @@ class _Noted(NamedTuple):
 
 def place_checks(module: GraphModule) -> None:
     for graph_module in module.modules():
-        if isinstance(graph_module, GraphModule) and _noted_nodes(graph_module.graph):
+        if isinstance(graph_module, GraphModule) and _marker_nodes(graph_module.graph):
             _place_in(graph_module.graph, _is_backward(module.graph) or _is_backward(graph_module.graph))
             graph_module.recompile()
 
 
-def _noted_nodes(graph: Graph) -> list[Node]:
-    return [node for node in graph.nodes if node.target is noted_call]
+def _marker_nodes(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if node.target is marked_call]
 
 
 def _is_backward(graph: Graph) -> bool:
@@ -49,14 +49,15 @@ def _is_backward(graph: Graph) -> bool:
 
 
 def _place_in(graph: Graph, is_backward: bool) -> None:
-    nodes = _noted_nodes(graph)
+    nodes = _marker_nodes(graph)
     fused = [] if is_backward else [_read(node) for node in nodes if not _reaches_a_hook(node)]
-    distinct = {(encode([each.call]), *each.needs): each for each in fused[::-1]}  # a subgraph may be traced twice
-    noted = [each for each in fused if any(each is kept for kept in distinct.values())]
-    groups: dict[object, list[_Noted]] = {}
-    for each in noted:
-        device = each.node.args[0][0].meta["val"].device  # type: ignore[index,union-attr]
-        groups.setdefault(device if storage.follow_from_inputs(each.needs) else each.node, []).append(each)
+    distinct: dict[object, _Marker] = {}
+    for marker in fused:
+        distinct.setdefault((encode([marker.call]), *marker.needs), marker)  # a subgraph may be traced twice
+    groups: dict[object, list[_Marker]] = {}
+    for marker in distinct.values():
+        device = marker.node.args[0][0].meta["val"].device  # type: ignore[index,union-attr]
+        groups.setdefault(device if storage.follow_from_inputs(marker.needs) else marker.node, []).append(marker)
     for group in groups.values():
         _insert_check(graph, group)
     for node in nodes:
@@ -70,19 +71,19 @@ def _reaches_a_hook(node: Node) -> bool:
     return survives and internals.inductor.is_left_to_torchs_kernel(op)
 
 
-def _read(node: Node) -> _Noted:
+def _read(node: Node) -> _Marker:
     args: Any = node.args
     tensors, sizes, text = args
     (call,) = decode(text)
     chains = [_chain(node, tensor) for tensor in tensors]
     if all(storage.is_cheap_to_store(chain[0]) for chain in chains):
-        return _Noted(node, call, chains, [storage.from_input_sizes(size, node) for size in sizes])
-    return _Noted(node, call._replace(args=[], kwargs={}, unchecked=TOO_LARGE), [], [])
+        return _Marker(node, call, chains, [storage.from_input_sizes(size, node) for size in sizes])
+    return _Marker(node, call._replace(args=[], kwargs={}, unchecked=TOO_LARGE), [], [])
 
 
-def _chain(noted: Node, tensor: Any) -> list[Node]:
+def _chain(marker: Node, tensor: Any) -> list[Node]:
     """Go above a broadcast, which would be stored in full, or above the reshaping that the same call did."""
-    chain, call = [tensor], noted.meta.get("source_fn_stack")
+    chain, call = [tensor], marker.meta.get("source_fn_stack")
     while chain[0].target is aten.expand.default:
         chain.insert(0, chain[0].args[0])
     is_broadcast = len(chain) > 1
@@ -91,35 +92,37 @@ def _chain(noted: Node, tensor: Any) -> list[Node]:
     return chain
 
 
-def _insert_check(graph: Graph, group: list[_Noted]) -> None:
+def _insert_check(graph: Graph, group: list[_Marker]) -> None:
     """One op, and so one wait, for the whole group, where its first call is."""
     first = group[0].node
     order = {node: at for at, node in enumerate(graph.nodes)}
-    for node in sorted(storage.ancestors([need for each in group[1:] for need in each.needs]), key=order.__getitem__):
+    for node in sorted(
+        storage.ancestors([need for marker in group[1:] for need in marker.needs]), key=order.__getitem__
+    ):
         if order[node] > order[first]:
             first.prepend(node)
     example = first.args[0][0].meta["val"]  # type: ignore[index,union-attr]
-    tensors = [tensor for each in group for tensor in each.tensors]
-    sizes = [size for each in group for size in each.sizes]
+    tensors = [tensor for marker in group for tensor in marker.tensors]
+    sizes = [size for marker in group for size in marker.sizes]
     with graph.inserting_before(first), example.fake_mode:
         done = graph.call_function(
-            enforce_rules, (tensors, sizes, encode([each.call for each in group]), example.device)
+            enforce_rules, (tensors, sizes, encode([marker.call for marker in group]), example.device)
         )
         done.meta["val"] = torch.empty((), dtype=torch.bool, device=example.device)
-    for each in group:
-        for chain in each.chains:
+    for marker in group:
+        for chain in marker.chains:
             if chain[0].meta["val"].device == example.device:
-                _make_readers_follow(done, each.node, chain)
+                _make_readers_follow(done, marker.node, chain)
 
 
-def _make_readers_follow(done: Node, noted: Node, chain: list[Node]) -> None:
+def _make_readers_follow(done: Node, marker: Node, chain: list[Node]) -> None:
     """Later ops read `where(done, x, x)`. That is x, costs nothing once fused, and cannot be scheduled earlier."""
-    graph, source = noted.graph, chain[0]
-    later, node = set(), noted.next
+    graph, source = marker.graph, chain[0]
+    later, node = set(), marker.next
     while node.op != "root":
         later.add(node)
         node = node.next
-    with graph.inserting_before(noted), source.meta["val"].fake_mode:
+    with graph.inserting_before(marker), source.meta["val"].fake_mode:
         copies = [graph.call_function(aten.where.self, (done, source, source))]
         copies[0].meta["val"] = torch.where(done.meta["val"], source.meta["val"], source.meta["val"])
         for old, view in zip(chain, chain[1:]):
@@ -131,7 +134,7 @@ def _make_readers_follow(done: Node, noted: Node, chain: list[Node]) -> None:
 
 def _only_reads(user: Node) -> bool:
     """Anything else may depend on where the tensor lies in memory."""
-    if user.op != "call_function" or not internals.dispatch.is_overload(user.target) or user.target is noted_call:
+    if user.op != "call_function" or not internals.dispatch.is_overload(user.target) or user.target is marked_call:
         return False
     if internals.dispatch.writes_to_arguments(user.target):
         return False

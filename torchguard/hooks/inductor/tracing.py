@@ -1,4 +1,4 @@
-"""Notes each guarded call in the graph that is being traced for Inductor, before a decomposition takes it apart."""
+"""Marks each guarded call in the graph that is being traced for Inductor, before a decomposition takes it apart."""
 
 from __future__ import annotations
 
@@ -7,20 +7,20 @@ import operator
 import re
 import sys
 import traceback
-from typing import Any, Mapping
+from typing import Any, Callable, Mapping
 
 import torch
 import torch.fx.traceback
 from torch.fx import GraphModule
 
 from ...runtime import internals, stack, whole_graph
-from ...runtime.calls import Args, Options
+from ...runtime.calls import Args, Options, Rule
 from ...runtime.origin import Traced
 from ...runtime.tensors import tensors_in
 from ...state import policy
-from . import _around_composite, _before_decomposition
-from .fused_call import FusedCall, encode, take_apart
-from .graph_ops import VALUE_RULES, noted_call
+from ...state.faults import attempt
+from .fused_call import TASK, FusedCall, encode, take_apart
+from .graph_ops import VALUE_RULES, marked_call
 
 FOR_ELSEWHERE = "code that is compiled to be saved, since it must load where there is no torchguard"
 
@@ -38,25 +38,39 @@ _TAKE_ANY_OP |= {"wrap_with_set_grad_enabled", "wrap_with_autocast", "autograd_f
 _SUBSCRIPTS: dict[Any, str] = {operator.getitem: "x[...]", operator.setitem: "x[...] = v"}
 
 
-def note_before_decomposition(proxy_mode: Any, op: Any, args: Args, kwargs: Options) -> None:
+def around_decomposition(decompose: Callable[..., Any], args: Args, kwargs: Options) -> Any:
+    attempt(lambda: _mark_if_guarded(*args, **kwargs), TASK)
+    return decompose(*args, **kwargs)
+
+
+def around_composite(op: Any, rule: Rule, kernel: Callable[..., Any], args: Args, kwargs: Options) -> Any:
+    attempt(lambda: mark_call(op, rule, args, kwargs), TASK)
+    return kernel(*args, **kwargs)
+
+
+def _mark_if_guarded(proxy_mode: Any, op: Any, args: Args, kwargs: Options) -> None:
     rule = VALUE_RULES.get(_name(op))
     if rule is not None:
         with proxy_mode:
-            note_call(op, rule, args, kwargs)
+            mark_call(op, rule, args, kwargs)
 
 
-def note_call(op: Any, rule: Any, args: Args, kwargs: Options) -> None:
+def mark_call(op: Any, rule: Any, args: Args, kwargs: Options) -> None:
     meta = torch.fx.traceback.get_current_meta()
-    if internals.autograd.in_builtin_backward() or whole_graph.is_paused(meta) or _selects_by_masks_alone(rule, args):
+    if (
+        internals.autograd.is_in_builtin_backward()
+        or whole_graph.is_paused(meta)
+        or _selects_by_masks_alone(rule, args)
+    ):
         return
-    wrappers = _around_composite.__code__, _before_decomposition.__code__
+    wrappers = around_composite.__code__, around_decomposition.__code__
     if sum(frame.f_code in wrappers for frame, _ in traceback.walk_stack(sys._getframe())) > 1:
         return  # the indices inside a decomposition are torch's own
     enclosing = internals.inductor.enclosing_higher_order_ops(stack.frames())
     if enclosing is None:
         return
     if (
-        internals.autograd.running_node() and "invoke_subgraph" not in enclosing
+        internals.autograd.is_in_backward() and "invoke_subgraph" not in enclosing
     ):  # whose forward graph is cut from that trace
         return
     if internals.inductor.is_compiling_for_elsewhere(stack.frames()):
@@ -72,7 +86,7 @@ def note_call(op: Any, rule: Any, args: Args, kwargs: Options) -> None:
     if tensors and all(tensor.layout == torch.strided for tensor in tensors_in(args)):
         call = FusedCall(_name(op), forms, options, _origin(meta))
         with torch.no_grad():
-            noted_call(tensors, sizes, encode([call]))
+            marked_call(tensors, sizes, encode([call]))
 
 
 def _name(op: Any) -> str:

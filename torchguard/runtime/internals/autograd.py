@@ -13,16 +13,39 @@ from .names import never, private
 
 CustomBackward = private("torch.autograd.function.BackwardCFunction", (1, 5))
 next_sequence_number = private("torch._C._autograd._get_sequence_nr", (2, 4))
-running_node = private("torch._C._current_autograd_node", (2, 0)) or never
+_current_node = private("torch._C._current_autograd_node", (2, 0))
 _builtin_nodes = private("torch._C._functions", (1, 5))
+_current_pass = private("torch._C._current_graph_task_id", (2, 0))
 _is_in_tls = private("torch._C._is_key_in_tls", (2, 4)) or never
 _get_from_tls = private("torch._C._get_obj_in_tls", (2, 4))
 
 
-def in_builtin_backward() -> bool:
-    """Whether autograd is running one of torch's own backward formulas."""
-    node = running_node()
-    return bool(node) and hasattr(_builtin_nodes, type(node).__name__)
+def is_in_backward() -> bool:
+    return _current_pass is not None and _current_pass() != -1
+
+
+def running_node() -> Any:
+    """The node that the engine is running, or None. Where `is_in_backward` will do, use that."""
+    node = _current_node()
+    if node is not None:
+        next_nodes(node)
+    return node
+
+
+def is_in_builtin_backward() -> bool:
+    """Whether the running node is one of torch's own formulas."""
+    return hasattr(_builtin_nodes, type(running_node()).__name__)
+
+
+def next_nodes(node: Any) -> tuple[Any, ...]:
+    """A node, or None, for each input of the forward op. Walk a graph only through this.
+
+    torch frees a chain of nodes in a loop, but recursively once Python has seen them, and some 50,000 then overflow
+    the stack. Python bounds the depth at which it frees its own containers, so each node holds the next ones in one.
+    """
+    following = tuple(edge_node for edge_node, _ in node.next_functions)
+    node.metadata["torchguard"] = following
+    return following
 
 
 def context_of_backward_caller() -> Context | None:

@@ -1,0 +1,71 @@
+"""Serves each call of an op that has a value rule."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..runtime import device, internals, stack
+from ..runtime.calls import Args, Call, Handler, Options, current_policy
+from ..state import policy
+from ..state.faults import is_interruption
+from ..state.policy import Policy
+from . import postmortem
+from .enforcing import enforce
+from .recorder import withdraw
+from .request import Request
+from .value_rule import ValueRule
+
+
+def handler_for(rule: ValueRule, call: Call) -> Handler:
+    kernel_is_the_check = rule.cpu_checks and call.on_cpu and not call.writes
+    serve = _run_then_explain if kernel_is_the_check else _check_then_run
+
+    def handle(args: Args, kwargs: Options) -> Any:
+        active = current_policy()
+        if active is None:
+            return call(*args, **kwargs)
+        # The pause covers the op too, so that the ops inside torch's kernel are not checked again.
+        return policy.run_paused(active, serve, active, rule, call, args, kwargs)
+
+    return handle
+
+
+def enforce_on(rule: ValueRule, op_path: str, args: Args, kwargs: Options) -> None:
+    """For a call that does not come through the rule's own hook."""
+    active = current_policy()
+    if active is not None and rule.name not in active.skip:
+        active.count_check(rule.name)
+        policy.run_paused(active, enforce, active, [Request(rule, op_path, args, kwargs)])
+
+
+def _check_then_run(active: Policy, rule: ValueRule, call: Call, args: Args, kwargs: Options) -> Any:
+    if rule.name in active.skip or _is_backward_formula():
+        return call(*args, **kwargs)
+    active.count_check(rule.name)
+    slots = enforce(active, [Request(rule, call.op_path, args, kwargs)])
+    try:
+        return call(*args, **kwargs)
+    except Exception as error:
+        if slots and not is_interruption(error):
+            if device.is_kernel_failure(error) and (explained := postmortem.kernel_error(error)):
+                raise explained from error
+            withdraw(slots)
+        raise
+
+
+def _is_backward_formula() -> bool:
+    """The indices of those were checked in the forward pass, or made by torch."""
+    return internals.autograd.is_in_backward() and stack.is_called_by_the_engine()
+
+
+def _run_then_explain(active: Policy, rule: ValueRule, call: Call, args: Args, kwargs: Options) -> Any:
+    if rule.name in active.skip:
+        return call(*args, **kwargs)
+    active.count_check(rule.name)
+    try:
+        return call(*args, **kwargs)
+    except (IndexError, RuntimeError, UnicodeDecodeError) as error:
+        if not is_interruption(error):
+            is_garbled = isinstance(error, UnicodeDecodeError)  # torch printed a uint8 label as a character
+            enforce(active, [Request(rule, call.op_path, args, kwargs)], None if is_garbled else error)
+        raise
