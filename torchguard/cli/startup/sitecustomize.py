@@ -5,11 +5,27 @@ import os
 import sys
 
 
+def _say_unguarded(reason: object) -> None:
+    print(f"torchguard: {sys.executable} runs unguarded: {reason}", file=sys.stderr)
+
+
+class _SaysUnguarded:
+    """Finds no module. It speaks when torch is imported, since a Python that never does that needs no guard."""
+
+    def __init__(self, reason: str) -> None:
+        self._reason, self._has_spoken = reason, False
+
+    def find_spec(self, name: str, *_: object) -> None:
+        if name.startswith("torch.") and not self._has_spoken:  # a mere search for torch loads no part of it
+            self._has_spoken = True
+            _say_unguarded(self._reason)
+
+
 def _guard(torch: object) -> None:
     try:
         from torchguard.cli import process
     except ImportError as error:
-        print(f"torchguard: {sys.executable} runs unguarded: {error}", file=sys.stderr)
+        _say_unguarded(error)
     else:
         process.guard_this_process()
 
@@ -17,9 +33,10 @@ def _guard(torch: object) -> None:
 def _wait_for_torch() -> None:
     try:
         import wrapt
-    except ImportError:  # some other Python that the script has started
-        return
-    wrapt.register_post_import_hook(_guard, "torch")
+    except ImportError as error:  # some other Python that the script has started
+        sys.meta_path.insert(0, _SaysUnguarded(str(error)))
+    else:
+        wrapt.register_post_import_hook(_guard, "torch")
 
 
 def _run_the_shadowed_sitecustomize() -> None:
