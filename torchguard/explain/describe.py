@@ -18,7 +18,7 @@ _CHUNK = 1 << 20
 def describe(value: Any) -> str:
     if isinstance(value, torch.Tensor):
         return _of_tensor(value)
-    found = list(leaves(value))
+    found = leaves(value)
     if not any(isinstance(leaf, torch.Tensor) for _, leaf in found):
         raise TypeError(f"describe() takes a tensor, or dicts, lists and tuples of them, not {type(value).__name__}")
     described = (_of_tensor(leaf) if isinstance(leaf, torch.Tensor) else type(leaf).__name__ for _, leaf in found)

@@ -2,28 +2,81 @@
 
 from __future__ import annotations
 
+import collections
+import itertools
 import json
 from collections.abc import Mapping
-from typing import Any, Iterator, Tuple
+from typing import Any, Iterable, Iterator, Tuple
 
 import torch
 
+from . import internals
+
 Path = Tuple[Any, ...]
-_DEEPEST = 8  # a container may hold itself
+
+MOST_VISITS = 512
+_MOST_ITEMS = 128  # of one container
+_PLAIN_VALUES = {str, bytes, int, float, bool, type(None)}
 
 
-def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """A list of plain values, such as file names, is one leaf."""
-    if isinstance(value, torch.Tensor) or len(path) >= _DEEPEST:
-        yield path, value
-    elif isinstance(value, (list, tuple)) and not all(isinstance(item, (str, bytes, int, float)) for item in value):
-        for key, item in enumerate(value):
-            yield from leaves(item, (*path, key))
-    elif isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from leaves(item, (*path, key))
-    else:
-        yield path, value
+def stored_tensors(batch: Any) -> Iterator[tuple[Path, torch.Tensor]]:
+    """The plain tensors nearest the top, within a fixed amount of work, and without running the program's code."""
+    waiting: collections.deque[tuple[Path, Any]] = collections.deque([((), batch)])
+    visits_left = MOST_VISITS
+    while waiting:
+        path, value = waiting.popleft()
+        if type(value) is torch.Tensor:
+            yield path, value
+        elif visits_left:
+            items = list(itertools.islice(_stored_items(value), min(visits_left, _MOST_ITEMS)))
+            visits_left -= len(items)
+            waiting += [((*path, key), item) for key, item in items if _is_a_name(key) and not _is_plain(item)]
+
+
+def _stored_items(value: Any) -> Iterable[tuple[Any, Any]]:
+    """Through the built-in types' own methods, since a subclass may compute, or use up, what it hands out."""
+    kind = type(value)
+    if issubclass(kind, dict):
+        return dict.items(value)
+    if issubclass(kind, list):
+        return enumerate(list.__iter__(value))
+    if issubclass(kind, tuple):
+        return enumerate(tuple.__iter__(value))
+    fields = None
+    if type.__subclasscheck__(collections.UserDict, kind):  # as the batches of transformers are
+        fields = object.__getattribute__(value, "__dict__").get("data")
+    elif type(kind).__module__ == "torch_geometric.data.batch":
+        fields = internals.loaders.fields_of_graph_batch(object.__getattribute__(value, "__dict__"))
+    return dict.items(fields) if issubclass(type(fields), dict) else ()  # type: ignore[arg-type]
+
+
+def _is_a_name(key: Any) -> bool:
+    return type(key) is str or type(key) is int
+
+
+def _is_plain(value: Any) -> bool:
+    return type(type(value)) is type and type(value) in _PLAIN_VALUES  # a metaclass may have a hash of its own
+
+
+def leaves(value: Any) -> list[tuple[Path, Any]]:
+    """All the parts of a batch that the program has asked about. A list of plain values, such as names, is one leaf."""
+    found: list[tuple[Path, Any]] = []
+    opened: dict[int, Any] = {}
+
+    def visit(path: Path, part: Any) -> None:
+        if isinstance(part, Mapping) and id(part) not in opened:
+            items: Iterable[tuple[Any, Any]] = part.items()
+        elif isinstance(part, (list, tuple)) and id(part) not in opened and not all(map(_is_plain, part)):
+            items = enumerate(part)
+        else:
+            found.append((path, part))
+            return
+        opened[id(part)] = part  # a container may hold itself
+        for key, item in items:
+            visit((*path, key), item)
+
+    visit((), value)
+    return found
 
 
 def spelled(path: Path) -> str:

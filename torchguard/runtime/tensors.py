@@ -8,6 +8,7 @@ from typing import Any, Callable, Iterator, Sequence, Tuple
 
 import torch
 
+from . import internals
 from .installed import BUILD
 
 Shape = Tuple[int, ...]
@@ -106,8 +107,15 @@ def ravel(position: Sequence[int], shape: Sequence[int]) -> int:
     return sum(coordinate * math.prod(shape[dim + 1 :]) for dim, coordinate in enumerate(position))
 
 
-def holds_its_data(tensor: torch.Tensor) -> bool:
-    """FSDP frees the memory of a tensor and keeps its shape."""
-    if not tensor.numel() or tensor.device.type == "meta":
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether its values lie in its own storage, at its strides. Those of a fake tensor or a wrapper do not."""
+    if internals.tensors.is_a_wrapper(tensor) or tensor.layout != torch.strided:
         return False
-    return type(tensor) not in PLAIN_TYPES or BUILD.release < (2, 0) or tensor.untyped_storage().nbytes() > 0
+    return not (tensor.is_quantized or getattr(tensor, "is_nested", False) or getattr(tensor, "is_meta", False))
+
+
+def holds_its_data(tensor: torch.Tensor) -> bool:
+    """Whether it has values that can be read. FSDP frees the memory of a tensor and keeps its shape."""
+    if not (is_dense(tensor) and tensor.numel()):
+        return False
+    return BUILD.release < (2, 0) or tensor.untyped_storage().nbytes() > 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from types import FrameType
 from typing import Any, Callable, TypeVar
 
 from .names import private
@@ -11,6 +12,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 EVAL_FRAME = "torch._dynamo.eval_frame"
 CHOOSE_CALLBACK = "_callback_from_stance"  # in that module, from torch 2.6; each compiled call asks it what to do
+DECORATE = "_TorchDynamoContext.__call__"  # likewise; it turns a function into a compiled one
 BACKEND_WRAPPER = "torch._dynamo.backends.common"  # through which aot_eager and its like trace a graph
 
 _set_strategy = private("torch._C._dynamo.eval_frame.set_code_exec_strategy", (2, 7))
@@ -42,6 +44,12 @@ def run_while_tracing(function: F) -> F:
     """`torch.compiler.assume_constant_result`, which would import Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def compiles_for_itself(frame: FrameType) -> bool:
+    """Whether this is a part of torch that needs Dynamo even in an eager program."""
+    module = frame.f_globals.get("__name__", "")
+    return bool(module.startswith(("torch._higher_order_ops", "torch.nn.attention", "torch.export", "torch._export")))
 
 
 def compiled_graph_count() -> int:

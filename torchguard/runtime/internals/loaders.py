@@ -11,6 +11,13 @@ from .names import private
 ITERATOR = private("torch.utils.data.dataloader._BaseDataLoaderIter", (1, 5))
 DRAW_INDICES = "_next_index"  # a method of the iterator
 FETCHER = private("torch.utils.data._utils.fetch._MapDatasetFetcher", (1, 5))
+WORKER_ERROR = private("torch._utils.ExceptionWrapper", (1, 5))  # carries an error out of a worker, as `exc_msg`
+
+
+def fields_of_graph_batch(attributes: dict[str, Any]) -> Any:
+    """Given the attributes of one of PyG's batches: the dict of its fields, or None."""
+    store = attributes.get("_store")
+    return None if store is None else object.__getattribute__(store, "__dict__").get("_mapping")
 
 
 class LoaderFacts(NamedTuple):

@@ -32,6 +32,9 @@ is_jit_tracing = private("torch._C._get_tracing_state", (1, 5))
 transforms_are_active = private("torch._C._are_functorch_transforms_active", (2, 0)) or never
 dispatch_mode_count = private("torch._C._len_torch_dispatch_stack", (2, 0)) or never
 innermost_dispatch_mode = private("torch.utils._python_dispatch._get_current_dispatch_mode", (2, 4))
+dispatch_modes = private("torch.utils._python_dispatch._get_current_dispatch_mode_stack", (2, 4))
+_infra_mode = private("torch._C._get_dispatch_mode", (2, 4))
+_INFRA_MODE_KEYS = tuple(getattr(private("torch._C._TorchDispatchModeKey", (2, 4)), "__members__", {}).values())
 _TorchDispatchMode: Any = private("torch.utils._python_dispatch.TorchDispatchMode", (2, 4)) or object
 
 
@@ -40,6 +43,11 @@ def unobserved() -> Iterator[None]:
     """Run ops without subclasses, modes or function transforms seeing them."""
     with no_torch_function(), no_torch_dispatch(), _no_functorch():
         yield
+
+
+def is_tracing() -> bool:
+    """Whether ops are being recorded or pretended, by one of the modes that export and the compilers are built on."""
+    return bool(is_jit_tracing()) or any(_infra_mode(key) is not None for key in _INFRA_MODE_KEYS)
 
 
 def is_traced_or_transformed() -> bool:

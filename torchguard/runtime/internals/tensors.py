@@ -4,15 +4,28 @@ from __future__ import annotations
 
 import torch
 
-from .names import private
+from .names import never, private
 
 private("torch.Tensor._base", (1, 5))
 private("torch.Tensor._version", (1, 5))
+_is_functorch_wrapper = private("torch._C._functorch.is_functorch_wrapped_tensor", (2, 0)) or never
+_is_functional = private("torch._is_functional_tensor", (2, 0)) or never
+_PLAIN_DISPATCH = getattr(torch.Tensor, "__torch_dispatch__", None)
+
+
+def is_a_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether something else stands behind it, as for a fake tensor, a DTensor or a tensor under `vmap`."""
+    has_own_dispatch = getattr(type(tensor), "__torch_dispatch__", None) is not _PLAIN_DISPATCH
+    return has_own_dispatch or _is_functorch_wrapper(tensor) or _is_functional(tensor)
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    return type(tensor).__name__ in ("FakeTensor", "FunctionalTensor")
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's shard of a DTensor, with no collective."""
-    return getattr(tensor, "_local_tensor", tensor)
+    return getattr(tensor, "_local_tensor", tensor) if is_a_wrapper(tensor) else tensor
 
 
 def version_of(tensor: torch.Tensor) -> int | None:
