@@ -11,6 +11,7 @@ import torch
 
 from ..state.faults import is_interruption, unless_it_fails
 from . import internals
+from .captures import captures
 
 CURRENT = torch.device("cuda")
 _DEVICE_ERROR = (
@@ -25,12 +26,20 @@ def is_out_of_memory(error: BaseException) -> bool:
     return re.search(_OUT_OF_MEMORY, str(error)) is not None
 
 
+def _is_a_device_error(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError) and re.search(_DEVICE_ERROR, str(error).partition("\n")[0]) is not None
+
+
+def is_broken_capture(error: BaseException) -> bool:
+    """Whether something was done that a CUDA graph cannot capture. That harms only the graph."""
+    return _is_a_device_error(error) and "captur" in str(error).partition("\n")[0]
+
+
 def is_kernel_failure(error: BaseException) -> bool:
-    """Whether the GPU runtime or one of its libraries raised this, for a reason other than memory."""
-    first_line = str(error).partition("\n")[0]
-    if not isinstance(error, RuntimeError) or not re.search(_DEVICE_ERROR, first_line):
+    """Whether the GPU runtime or one of its libraries raised this, for a reason other than memory or a capture."""
+    if not _is_a_device_error(error):
         return False
-    return not is_out_of_memory(error) and not is_interruption(error)
+    return not (is_out_of_memory(error) or is_broken_capture(error) or is_interruption(error))
 
 
 def take_pending_error(device: torch.device = CURRENT, *, wait: bool = False) -> RuntimeError | None:
@@ -48,20 +57,21 @@ def take_pending_error(device: torch.device = CURRENT, *, wait: bool = False) ->
     except RuntimeError as error:
         if is_kernel_failure(error):
             return error
-        if is_interruption(error) or not is_out_of_memory(error):
+        if is_interruption(error) or not (is_out_of_memory(error) or is_broken_capture(error)):
             raise
     return None
 
 
 def is_dead(device: torch.device = CURRENT) -> bool:
-    """After a failure: whether the context is lost. A passing error is cleared by the first probe."""
-    return all(take_pending_error(device, wait=True) is not None for _ in range(2))
+    """After a failure: whether the context is known to be lost. A passing error is cleared by the first probe."""
+    return not is_capturing() and all(take_pending_error(device, wait=True) is not None for _ in range(2))
 
 
 def is_capturing() -> bool:
-    return (
-        torch.cuda.is_initialized() and unless_it_fails(internals.cuda.stream_is_capturing) is True
-    )  # a lost context fails
+    """Whether any stream is. A wait for the device, even from another thread, would then break that capture."""
+    if not torch.cuda.is_initialized():
+        return False
+    return captures.any_underway() or unless_it_fails(internals.cuda.stream_is_capturing) is True  # a lost one fails
 
 
 def free_bytes(device: torch.device) -> int:

@@ -1,0 +1,57 @@
+"""Which CUDA graphs are being captured, on any thread. Meanwhile nothing may wait for a device, or pin memory."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from typing import Any, Callable
+
+import torch
+
+from .patching import Patches
+
+
+class Captures:
+    """It sees those that begin in Python."""
+
+    def __init__(self) -> None:
+        self._underway: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._before_capture: Callable[[], None] = lambda: None
+        self._patches = Patches()
+        self._lock = threading.Lock()
+
+    def any_underway(self) -> bool:
+        return len(self._underway) > 0
+
+    def watch(self, before_capture: Callable[[], None]) -> None:
+        with self._lock:
+            if not self._patches and hasattr(torch.cuda, "CUDAGraph"):
+                self._before_capture = before_capture
+                self._patches.wrap(torch.cuda.CUDAGraph, "capture_begin", self._begin)
+                self._patches.wrap(torch.cuda.CUDAGraph, "capture_end", self._end)
+
+    def unwatch(self) -> None:
+        with self._lock:
+            self._patches.undo()
+            self._underway.clear()
+
+    def _begin(self, begin: Callable[..., Any], graph: Any, args: Any, kwargs: Any) -> Any:
+        if graph in self._underway:
+            return begin(*args, **kwargs)  # which torch refuses
+        if not self.any_underway():
+            self._before_capture()
+        try:
+            self._underway.add(graph)
+            return begin(*args, **kwargs)
+        except BaseException:
+            self._underway.discard(graph)
+            raise
+
+    def _end(self, end: Callable[..., Any], graph: Any, args: Any, kwargs: Any) -> Any:
+        try:
+            return end(*args, **kwargs)
+        finally:
+            self._underway.discard(graph)
+
+
+captures = Captures()
