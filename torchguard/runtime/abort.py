@@ -9,14 +9,15 @@ import signal
 import sys
 from typing import Any, Callable
 
+from . import signals
+
 _HANDLER = ctypes.CFUNCTYPE(None, ctypes.c_int)
-_SIGACTION_BYTES = 256  # the structure is only saved and put back; its first field is the handler
 _handler: Any = None
-_previous = ctypes.create_string_buffer(_SIGACTION_BYTES)
+_previous: Any = None
 
 
 def listen(last_words: Callable[[], None]) -> None:
-    global _handler
+    global _handler, _previous
     if sys.platform != "linux":
         return
     libc, process = ctypes.CDLL(None), os.getpid()
@@ -29,7 +30,7 @@ def listen(last_words: Callable[[], None]) -> None:
             getattr(libc, "raise")(number)  # for faulthandler, or whoever was there before
 
     _handler = _HANDLER(on_abort)
-    libc.sigaction(signal.SIGABRT, None, _previous)
+    _previous = signals.action_for(signal.SIGABRT)
     # It resets itself on entry, so a second abort ends the process even if this one never gets the GIL.
     libc.sysv_signal(signal.SIGABRT, _handler)
     os.register_at_fork(after_in_child=lambda: stop_listening() if os.getpid() != process else None)
@@ -49,6 +50,4 @@ def stop_listening() -> None:
 
 
 def _is_listening() -> bool:
-    current = ctypes.create_string_buffer(_SIGACTION_BYTES)
-    ctypes.CDLL(None).sigaction(signal.SIGABRT, None, current)
-    return ctypes.c_void_p.from_buffer(current).value == ctypes.cast(_handler, ctypes.c_void_p).value
+    return signals.handler_for(signal.SIGABRT).value == ctypes.cast(_handler, ctypes.c_void_p).value
