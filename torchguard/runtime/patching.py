@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 import wrapt
+
+
+class _Patch(NamedTuple):
+    owner: Any
+    name: str
+    original: Any
+    replacement: Any
 
 
 class Patches:
     """True while any is in place."""
 
     def __init__(self) -> None:
-        self._made: list[tuple[Any, str, Any, Any]] = []
+        self._made: list[_Patch] = []
 
     def __bool__(self) -> bool:
         return bool(self._made)
@@ -20,12 +27,16 @@ class Patches:
         owner, name, original = wrapt.resolve_path(root, path)
         made = self._made  # if someone wraps ours in turn, it cannot be taken off, so it turns itself off
         replacement = wrapt.FunctionWrapper(original, wrapper, enabled=lambda: bool(made))
-        made.append((owner, name, original, replacement))
+        made.append(_Patch(owner, name, original, replacement))
         setattr(owner, name, replacement)
+
+    def is_outermost(self, owner: Any, name: str) -> bool:
+        """Whether the attribute is one of these wrappers, and nobody has replaced or wrapped it since."""
+        return any(vars(owner).get(name) is patch.replacement for patch in self._made)
 
     def undo(self) -> None:
         made, self._made = self._made, []
         while made:
-            owner, name, original, replacement = made.pop()
-            if vars(owner).get(name) is replacement:
-                setattr(owner, name, original)
+            patch = made.pop()
+            if vars(patch.owner).get(patch.name) is patch.replacement:
+                setattr(patch.owner, patch.name, patch.original)

@@ -1,0 +1,62 @@
+"""Settings from outside the program: the flags of `torchguard run`, or else the TORCHGUARD variable.
+
+Each holds for every `enable()` and `guard()`, unless the program passes that very argument.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import Any, NamedTuple, Sequence
+
+from .report import Report
+
+RUN_VARIABLE = "_TORCHGUARD_RUN"
+_ON, _OFF = ("1", "true", "on", "yes"), ("0", "false", "off", "no")
+
+
+class RunOptions(NamedTuple):
+    """What `torchguard run` hands to every Python process below it."""
+
+    strict: bool
+    locate: bool
+    wait: bool
+    finite: str | None
+    skip: Sequence[str]
+    report: bool
+    report_file: str | None
+    first_process: int
+
+    def as_variable(self) -> str:
+        return json.dumps(self._asdict())
+
+
+class Flags:
+    def __init__(self) -> None:
+        self.run: RunOptions | None = None
+        self.arguments: dict[str, Any] = {}  # for `enable` and `guard`
+        self.reports: tuple[Report, ...] = ()  # that of `--report`, which covers every block
+
+    def read_run_options(self) -> None:
+        if RUN_VARIABLE in os.environ:
+            run = self.run = RunOptions(**json.loads(os.environ[RUN_VARIABLE]))
+            self.arguments = {"strict": run.strict, "skip": run.skip, "wait": run.wait, "finite": run.finite}
+            self.reports = (Report(),) if run.report or run.report_file else ()
+
+    def read_variable(self) -> bool:
+        """Whether TORCHGUARD turns the guard on."""
+        setting = os.environ.get("TORCHGUARD", "").strip().lower() or "0"
+        if setting not in (*_ON, *_OFF, "strict", "nowait"):
+            raise ValueError(
+                f"TORCHGUARD is {os.environ['TORCHGUARD']!r}. Valid values: {', '.join(_ON)}; {', '.join(_OFF)}; "
+                "strict (on, with no fallbacks); and nowait (on, never waiting for the GPU)."
+            )
+        self.arguments.update({"strict": {"strict": True}, "nowait": {"wait": False}}.get(setting, {}))
+        return setting not in _OFF
+
+    @property
+    def locate(self) -> bool:
+        return self.run is not None and self.run.locate
+
+
+flags = Flags()
