@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torchguard
+from torchguard.debug import FINITE
 from torchguard.debug.finite import tape
 
 from ..support import RELEASE, before, refusal, since
@@ -383,21 +384,19 @@ def test_two_waits_a_step_and_no_launch_for_each_layer(level, gpu_values, stand_
 
 @new
 def test_the_tape_does_not_grow_with_the_run(monkeypatch):
-    def notes():
-        return sum(len(each.notes) for each in tape._generations) + len(tape._retired)
-
+    taped = FINITE.parts.tape
     model, x = Net(), torch.randn(8, 4)
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     torchguard.enable(finite="op")
     train(model, lambda: model(x).sum(), optimizer, 3)
-    early = notes()
+    early = len(taped)
     train(model, lambda: model(x).sum(), optimizer, 30)
-    assert notes() == early > 0
-    assert not any(note.extremes[0].requires_grad for note in tape._generations[0].notes.values())  # or hold a graph
-    monkeypatch.setattr(tape, "MOST_NOTES", 20)
+    assert len(taped) == early > 0
+    assert not any(entry.least.requires_grad for entry in taped._previous.entries.values())  # or hold a graph
+    monkeypatch.setattr(tape, "MOST_ENTRIES", 20)
     for _ in range(50):  # with no step to end a generation
         model(x)
-    assert notes() <= 40
+    assert len(taped) <= 40
 
 
 @new

@@ -1,39 +1,47 @@
-"""Instruments that a policy switches on. Each has `start(settings)` and `stop(settings, error)`, which nest."""
+"""The instruments, and their life cycle."""
 
 from __future__ import annotations
 
 import contextlib
-import importlib
-import sys
-from typing import Any
+import functools
 
+import torch
+
+from ..explain.finding import Finding
+from ..state.faults import attempt
 from ..state.policy import Policy
+from .finite import Finite
+from .instrument import Instrument
+from .locate import Locate
+from .samples import Samples
 
-
-def _wanted_by(settings: Policy) -> list[Any]:
-    wanted = {"finite": True, "samples": True, "locate": settings.locate}  # the first two explain any refusal
-    return [importlib.import_module(f".{name}", __name__) for name, is_wanted in wanted.items() if is_wanted]
+SAMPLES = Samples()
+FINITE = Finite(SAMPLES)
+LOCATE = Locate()
+INSTRUMENTS: tuple[Instrument, ...] = (FINITE, SAMPLES, LOCATE)  # they start, and explain, in this order
 
 
 def start(settings: Policy) -> None:
     """All of them, or none."""
     with contextlib.ExitStack() as undo:
-        for instrument in _wanted_by(settings):
+        for instrument in INSTRUMENTS:
             instrument.start(settings)
             undo.callback(instrument.stop, settings, None)
         undo.pop_all()
 
 
 def stop(settings: Policy, error: BaseException | None = None) -> None:
-    """`error` is on its way out of the block. An instrument may raise a better one in its place."""
+    """All of them, even if one raises a better error in place of `error`."""
     with contextlib.ExitStack() as stops:
-        for instrument in _wanted_by(settings):
+        for instrument in INSTRUMENTS:
             stops.callback(instrument.stop, settings, error)
 
 
 def release() -> None:
-    """With the guard off: let go of what the instruments keep between blocks."""
-    if loaders := sys.modules.get(f"{__name__}.samples.loaders"):
-        loaders.unwatch()
-    if tape := sys.modules.get(f"{__name__}.finite.tape"):
-        tape.forget()
+    for instrument in INSTRUMENTS:
+        instrument.release()
+
+
+def explain_finding(finding: Finding, values: torch.Tensor | None) -> None:
+    for instrument in INSTRUMENTS:
+        attempt(functools.partial(instrument.explain_finding, finding, values))

@@ -11,7 +11,8 @@ import torch
 
 from ..errors import InvalidInputError, NonFiniteError
 from ..explain import modules
-from ..explain.text import add_note, first_line
+from ..explain.notes import add_note
+from ..explain.text import first_line
 from ..runtime import device, job, stack
 from ..state import policy
 from ..state.faults import attempt
@@ -93,5 +94,5 @@ def _models_of_the_step(traceback: TracebackType | None) -> list[torch.nn.Module
 def _drop_bad_gradients(models: list[torch.nn.Module]) -> None:
     """The skip has jumped over the step's `zero_grad()`, and the next backward pass would add to these."""
     for model in models:
-        if any(search.is_bad(each.grad) for each in model.parameters()):
+        if any(search.is_bad(parameter.grad) for parameter in model.parameters()):
             model.zero_grad()

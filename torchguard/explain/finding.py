@@ -5,9 +5,7 @@ from __future__ import annotations
 import math
 import re
 from dataclasses import dataclass, field
-from typing import Callable, List, NamedTuple, Optional
-
-import torch
+from typing import NamedTuple
 
 from ..runtime.origin import Origin
 from ..runtime.tensors import Outline, Shape
@@ -66,8 +64,8 @@ class Finding:
     module: Located | None = None  # that was running
     layer: Located | None = None  # that made the logits
     samples: tuple[int, ...] = ()
-    facts: list[Fact] = field(default_factory=list)  # from the witnesses
-    advice: str | None = None  # from a witness that knows better than a hint
+    facts: list[Fact] = field(default_factory=list)  # from the instruments
+    advice: str | None = None  # from an instrument that knows better than a hint
 
     def line_mentions(self, pattern: str) -> bool:
         """In the nearest line outside torch."""
@@ -83,7 +81,3 @@ class Finding:
             return self.requirement.kind in (Kind.LABEL, Kind.CLASS)
         is_along_classes = self.requirement.dim == self.tensor.dim() - 1 > 0
         return is_along_classes and self.line_mentions("label|target|class|one_?hot")
-
-
-# Each may add to a finding, given the values if they can still be read. The instruments in debug/ come and go here.
-witnesses: List[Callable[[Finding, Optional[torch.Tensor]], None]] = []  # noqa: UP006, UP045

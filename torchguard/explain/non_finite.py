@@ -32,7 +32,7 @@ class Source:
     module: Located | None = None
     lines: Sequence[Site] = ()  # where the op was called; innermost first
     more: list[Fact] = field(default_factory=list)
-    tensor: torch.Tensor | None = None  # an input that holds it
+    tensor: torch.Tensor | None = None  # the input or the parameter that holds it
     advice: str | None = TO_FIND_THE_OP
     samples: tuple[int, ...] = ()
 

@@ -14,18 +14,18 @@ from .report import Report
 T = TypeVar("T")
 
 
-class Finite(enum.Enum):
+class FiniteLevel(enum.Enum):
     STEP = "step"
     OP = "op"
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Policy:
     strict: bool = False
     skip: frozenset[str] = frozenset()
     locate: bool = False
     wait: bool = True
-    finite: Finite | None = None
+    finite: FiniteLevel | None = None
     reports: tuple[Report, ...] = ()  # its own, and those of the blocks around it
 
     def count_check(self, rule: str) -> None:

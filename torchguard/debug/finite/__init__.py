@@ -1,46 +1,76 @@
 """Finding where a NaN was born.
 
 `search` looks at what is still there once a rule has refused one. With `finite`, `watch` checks the loss and the
-gradients, and with `finite="op"`, `tape` notes every op so that `trail` can follow the value back.
+gradients, and with `finite="op"`, `taping` puts every op on the `tape` so that `trail` can follow the value back.
 """
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import threading
+from typing import TYPE_CHECKING, NamedTuple
 
-from ...explain.finding import Finding, witnesses
-from ...state.policy import Finite, Policy
+import torch
+
+from ...explain.finding import Finding
+from ...state.policy import FiniteLevel, Policy
+from ..instrument import Instrument
+from ..samples import Samples
 
 if TYPE_CHECKING:
-    import torch
+    from .sources import SourceFinder
+    from .tape import Tape
+    from .taping import Taping
+    from .watch import Watch
 
 
-def _name_the_source(finding: Finding, values: torch.Tensor | None) -> None:
-    if finding.survey and finding.survey.not_finite and values is not None and finding.origin.is_whole:
-        from .sources import of_value
-
-        source = of_value(values)
-        if source is not None:
-            finding.facts += source.facts()
-            finding.advice, finding.samples = source.advice, finding.samples or source.samples
+class _Parts(NamedTuple):
+    tape: Tape
+    finder: SourceFinder
+    watch: Watch
+    taping: Taping
 
 
-witnesses.append(_name_the_source)
+class Finite(Instrument):
+    def __init__(self, samples: Samples) -> None:
+        self._samples = samples
+        self._parts: _Parts | None = None
+        self._lock = threading.Lock()
 
+    @property
+    def parts(self) -> _Parts:
+        """Made at the first need, since most programs never meet a NaN."""
+        from .optimizers import Optimizers
+        from .sources import SourceFinder
+        from .tape import Tape
+        from .taping import Taping
+        from .watch import Watch
 
-def start(settings: Policy) -> None:
-    if settings.finite:
-        from . import tape, watch
+        with self._lock:
+            if self._parts is None:
+                tape, optimizers = Tape(), Optimizers()
+                finder = SourceFinder(tape, optimizers, self._samples)
+                self._parts = _Parts(tape, finder, Watch(tape, optimizers, finder), Taping(tape))
+            return self._parts
 
-        watch.start()
-        if settings.finite is Finite.OP:
-            tape.start(settings)
+    def start(self, settings: Policy) -> None:
+        if settings.finite:
+            self.parts.watch.start()
+        if settings.finite is FiniteLevel.OP:
+            self.parts.taping.start(settings)
 
+    def stop(self, settings: Policy, error: BaseException | None) -> None:
+        if settings.finite is FiniteLevel.OP:
+            self.parts.taping.stop(settings)
+        if settings.finite:
+            self.parts.watch.stop()
 
-def stop(settings: Policy, error: BaseException | None) -> None:
-    if settings.finite:
-        from . import tape, watch
+    def release(self) -> None:
+        if self._parts is not None:
+            self._parts.tape.erase()
 
-        if settings.finite is Finite.OP:
-            tape.stop(settings)
-        watch.stop()
+    def explain_finding(self, finding: Finding, values: torch.Tensor | None) -> None:
+        if finding.survey and finding.survey.not_finite and values is not None and finding.origin.is_whole:
+            source = self.parts.finder.of_value(values)
+            if source is not None:
+                finding.facts += source.facts()
+                finding.advice, finding.samples = source.advice, finding.samples or source.samples

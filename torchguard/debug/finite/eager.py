@@ -3,36 +3,57 @@
 from __future__ import annotations
 
 import contextlib
-import sys
-from typing import Any, Callable, Iterator
+import importlib
+import itertools
+from typing import Any, Callable, ContextManager
 
 import torch
+import wrapt
 
-from ...runtime import internals
+from ...runtime import internals, stack
 from ...runtime.patching import Patches
+from ...state.log import tell_once
 
 
-@contextlib.contextmanager
-def compiled_code_running_eagerly(on_call: Callable[[], None]) -> Iterator[None]:
-    """Before torch 2.6 it goes on running compiled, and a mode sees only the ops that it leaves to torch."""
-    if not hasattr(torch.compiler, "set_stance"):
-        yield
-        return
+def run_compiled_code_eagerly(
+    undo: contextlib.ExitStack, is_taped: Callable[[], bool], stepping_aside: Callable[[], ContextManager[None]]
+) -> None:
+    """On the threads that are taped. Before torch 2.6 it stays compiled, and the tape sees only what it leaves out.
 
-    def told(choose: Callable[..., Any], instance: Any, args: Any, kwargs: Any) -> Any:
-        if args[0] not in (None, False):  # which `torch.compiler.disable` passes
-            on_call()
-        return choose(*args, **kwargs)
+    torch also compiles for itself, to run `cond` or to export. That has to happen, so there the tape steps aside.
+    """
 
-    patches = Patches()
-    stance = torch.compiler.set_stance("force_eager")
-    patches.wrap(sys.modules[internals.dynamo.EVAL_FRAME], internals.dynamo.CHOOSE_CALLBACK, told)
-    try:
-        yield
-    finally:
-        if not sys.is_finalizing():  # `enable()` stays in here until Python exits, when torch can import no more
-            patches.undo()
-            stance.__exit__(None, None, None)
+    def choose(original: Callable[..., Any], instance: Any, args: Any, kwargs: Any) -> Any:
+        callback = args[0]
+        if not is_taped():
+            return callback
+        if callback not in (None, False):  # which `torch.compiler.disable` passes
+            tell_once('torchguard: with finite="op", compiled code runs eagerly, so that each op can be seen.')
+        return original(*args, **kwargs)
+
+    def decorate(original: Callable[..., Any], instance: Any, args: Any, kwargs: Any) -> Any:
+        compiled = original(*args, **kwargs)
+        return _calling_within(stepping_aside, compiled) if _is_for_torch_itself() else compiled
+
+    eval_frame, patches = importlib.import_module(internals.dynamo.EVAL_FRAME), Patches()
+    undo.callback(patches.undo)
+    patches.wrap(eval_frame, internals.dynamo.DECORATE, decorate)
+    if hasattr(torch.compiler, "set_stance"):
+        undo.enter_context(torch.compiler.set_stance("force_eager"))
+        patches.wrap(eval_frame, internals.dynamo.CHOOSE_CALLBACK, choose)
+
+
+def _is_for_torch_itself() -> bool:
+    callers = itertools.takewhile(lambda frame: stack.is_plumbing(frame.f_code.co_filename), stack.frames())
+    return any(map(internals.dynamo.compiles_for_itself, callers))
+
+
+def _calling_within(context: Callable[[], ContextManager[None]], compiled: Callable[..., Any]) -> Any:
+    def within(function: Callable[..., Any], instance: Any, args: Any, kwargs: Any) -> Any:
+        with context():
+            return function(*args, **kwargs)
+
+    return wrapt.FunctionWrapper(compiled, within)
 
 
 def compiled_code_may_run_unseen() -> bool:

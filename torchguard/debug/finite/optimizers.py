@@ -13,8 +13,6 @@ from ...runtime import internals
 
 _ROUNDS_TO_ZERO = 2**-25
 
-watched: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()  # with the steps that each has begun
-
 
 class Blame(NamedTuple):
     name: str
@@ -29,32 +27,47 @@ def _at_risk(group: dict[str, Any]) -> list[Tensor]:
     return [parameter for parameter in group["params"] if parameter.dtype == torch.float16]
 
 
-def blame_for(parameter: Tensor) -> Blame | None:
-    for optimizer in list(watched):
-        for group in optimizer.param_groups:
-            if any(each is parameter for each in _at_risk(group)):
-                name = type(optimizer).__name__
-                return Blame(
-                    name,
-                    f"{name}'s eps, {group['eps']:g}, underflows to 0 in float16, as does a small gradient's square",
-                )
-    return None
+def members(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+class Optimizers:
+    """Those that have stepped under `finite`."""
+
+    def __init__(self) -> None:
+        self.steps_begun: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+
+    def begin_step(self, optimizer: Optimizer) -> int:
+        """The step's number, from 1."""
+        self.steps_begun[optimizer] = self.steps_begun.get(optimizer, 0) + 1
+        return self.steps_begun[optimizer]
+
+    def blame_for(self, parameter: Tensor) -> Blame | None:
+        for optimizer in list(self.steps_begun):
+            for group in optimizer.param_groups:
+                if any(member is parameter for member in _at_risk(group)):
+                    name, eps = type(optimizer).__name__, group["eps"]
+                    why = f"{name}'s eps, {eps:g}, underflows to 0 in float16, as does a small gradient's square"
+                    return Blame(name, why)
+        return None
 
 
 def forecast(optimizer: Optimizer) -> list[tuple[Tensor, Tensor]]:
     """For each parameter at risk, a tensor that is inf wherever Adam is about to divide by 0."""
     pairs: list[tuple[Tensor, Tensor]] = []
     for group in optimizer.param_groups if isinstance(optimizer, (torch.optim.Adam, torch.optim.AdamW)) else ():
-        parameters = [each for each in _at_risk(group) if each.grad is not None and type(each.grad) is Tensor]
+        parameters = [
+            parameter for parameter in _at_risk(group) if parameter.grad is not None and type(parameter.grad) is Tensor
+        ]
         if not parameters:
             continue
-        gradients, beta = [each.grad for each in parameters], float(group["betas"][1])
+        gradients, beta = [parameter.grad for parameter in parameters], float(group["betas"][1])
         if group["weight_decay"] and not group.get("decoupled_weight_decay", isinstance(optimizer, torch.optim.AdamW)):
             gradients = internals.ops.foreach("add")(gradients, parameters, alpha=group["weight_decay"])
-        states = [optimizer.state.get(each, {}) for each in parameters]
+        states = [optimizer.state.get(parameter, {}) for parameter in parameters]
         before = [state.get("max_exp_avg_sq", state.get("exp_avg_sq")) for state in states]
         squares = internals.ops.foreach("mul")(
-            [torch.zeros_like(p) if v is None else v for p, v in zip(parameters, before)], beta
+            [torch.zeros_like(parameter) if old is None else old for parameter, old in zip(parameters, before)], beta
         )
         internals.ops.foreach("addcmul_")(squares, gradients, gradients, 1 - beta)
         internals.ops.foreach("sign_")(squares)

@@ -16,10 +16,9 @@ from ...explain.modules import Located
 from ...explain.non_finite import TO_FIND_THE_OP, Phase, Source, kind_of
 from ...explain.text import listing, summary
 from ...runtime import internals, origin, stack
-from ...runtime.batches import leaves, spelled
+from ...runtime.batches import spelled, stored_tensors
 from ...runtime.installed import HAS_DISPATCHER_HOOKS
-from ...runtime.tensors import holds_its_data
-from . import optimizers
+from ...runtime.tensors import holds_its_data, is_dense
 
 _MOST_NODES = 50_000
 _ONLY_MOVE_VALUES = re.compile(
@@ -29,9 +28,9 @@ CHECK_THE_DATA = "Find it in the data, or in the code that prepares it, such as 
 
 
 def is_readable(value: Any) -> bool:
-    is_plain = isinstance(value, Tensor) and internals.tensors.local_part(value).layout == torch.strided
-    has_values = is_plain and value.device.type != "meta" and not getattr(value, "is_nested", False)  # new in 1.12
-    return has_values and value.is_floating_point() and value.element_size() > 1
+    if not issubclass(type(value), Tensor) or not is_dense(internals.tensors.local_part(value)):
+        return False
+    return bool(value.is_floating_point() and value.element_size() > 1)
 
 
 def is_bad(tensor: Any, *, may_be_a_mask: bool = False) -> bool:
@@ -82,13 +81,11 @@ def source_of(value: Tensor, models: Sequence[Module]) -> Source | None:
 
 def of_parameter(parameter: Tensor, models: Sequence[Module]) -> Source:
     name, owner = owner_of(parameter, models)
-    what = f"{name} already holds {kind_of(internals.tensors.local_part(parameter))}"
-    if blamed := optimizers.blame_for(parameter):
-        return Source(Phase.OPTIMIZER, f"{what}: {blamed.why}", blamed.name, owner, advice=blamed.advice)
+    what = f"the parameter {name} already holds {kind_of(internals.tensors.local_part(parameter))}"
     advice = (
         'It was loaded that way, or an earlier step spoilt it. Rerun with finite="step", or finite="op" for the op.'
     )
-    return Source(Phase.PARAMETER, f"the parameter {what}", None, owner, advice=advice)
+    return Source(Phase.PARAMETER, what, module=owner, tensor=parameter, advice=advice)
 
 
 def owner_of(parameter: Tensor, models: Sequence[Module]) -> tuple[str, Located | None]:
@@ -200,19 +197,11 @@ def _layer_near(node: Any, models: Sequence[Module], depth: int) -> Located | No
 
 def _among_variables() -> Source | None:
     """A tensor with no gradient, such as a target, leaves no trace in the graph."""
-    for frame in itertools.islice(
-        (each for each in stack.frames() if not stack.is_plumbing(each.f_code.co_filename)), 4
-    ):
+    callers = (frame for frame in stack.frames() if not stack.is_plumbing(frame.f_code.co_filename))
+    for frame in itertools.islice(callers, 4):
         for name, value in list(frame.f_locals.items()):
-            for path, tensor in (
-                leaves(value) if type(value) in (Tensor, list, tuple, dict) and name[:2] != "__" else ()
-            ):
-                if (
-                    isinstance(tensor, Tensor)
-                    and tensor.dim()
-                    and not tensor.requires_grad
-                    and is_bad(tensor, may_be_a_mask=True)
-                ):
+            for path, tensor in () if name.startswith("__") else stored_tensors(value):
+                if tensor.dim() and not tensor.requires_grad and is_bad(tensor, may_be_a_mask=True):
                     what = f"probably `{name}{spelled(path)}`, {summary(tensor)}, which holds {kind_of(tensor)}"
                     return Source(Phase.INPUT, what, tensor=tensor, advice=f"{CHECK_THE_DATA} {TO_FIND_THE_OP}")
     return None
@@ -224,7 +213,7 @@ def _in_running_modules(models: Sequence[Module]) -> Source | None:
     outer = None
     for call in calls:
         here = modules.locate(call["self"], models)
-        for _, tensor in leaves([*call.get("args", ()), call.get("kwargs", {})]):
+        for _, tensor in stored_tensors([*call.get("args", ()), call.get("kwargs", {})]):
             if not is_bad(tensor, may_be_a_mask=True):
                 continue
             if outer is not None:

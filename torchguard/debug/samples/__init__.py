@@ -1,39 +1,105 @@
-"""From a bad value to the sample that holds it. `loaders` remembers the last few batches, and `matching` finds it."""
+"""From a bad value to the sample that holds it. `memory` keeps the last few batches, and `matching` finds it."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import functools
+import sys
+import threading
+from typing import Any, Callable
 
-from ...explain.finding import Finding, witnesses
+import torch
+
+from ...explain import notes
+from ...explain.finding import Finding
 from ...explain.text import Fact
+from ...runtime import internals
+from ...runtime.patching import Patches
+from ...state import policy
+from ...state.faults import absorb, attempt
 from ...state.policy import Policy
-from . import loaders
+from ..instrument import Instrument
+from . import loading
+from .memory import BatchMemory
 
-if TYPE_CHECKING:
-    import torch
+_TASK = "remembering a batch"
 
 
-def _name_the_sample(finding: Finding, values: torch.Tensor | None) -> None:
-    if loaders.recent and finding.survey and not finding.samples:
+class Samples(Instrument):
+    """It stays on until `disable()`, because a loop fetches its batches between the blocks."""
+
+    def __init__(self) -> None:
+        self._memory = BatchMemory()
+        self._patches = Patches()
+        self._lock = threading.Lock()
+
+    def start(self, settings: Policy) -> None:
+        with self._lock:
+            if not self._patches:
+                attempt(self._wrap_loaders, "watching DataLoaders")
+
+    def release(self) -> None:
+        with self._lock:
+            self._patches.undo()
+            self._memory.forget()
+
+    def explain_finding(self, finding: Finding, values: torch.Tensor | None) -> None:
+        if self._memory.is_empty() or finding.samples:
+            return
         from . import matching
 
-        finding.samples, facts = matching.in_words(matching.for_finding(finding, values))
+        batches = self._memory.recall()
+        finding.samples, facts = matching.in_words(matching.for_finding(batches, finding, values), batches)
         if not any(label in ("sample", "batch") for label, _ in finding.facts):
             finding.facts += facts
 
+    def holding_non_finite(self, tensor: torch.Tensor) -> tuple[tuple[int, ...], list[Fact]]:
+        if self._memory.is_empty():
+            return (), []
+        from . import matching
 
-def holding_non_finite(tensor: torch.Tensor) -> tuple[tuple[int, ...], list[Fact]]:
-    from . import matching
+        batches = self._memory.recall()
+        return matching.in_words(matching.for_non_finite(batches, tensor), batches)
 
-    return matching.in_words(matching.for_non_finite(tensor)) if loaders.recent else ((), [])
+    def _wrap_loaders(self) -> None:
+        loaders = internals.loaders
+        self._patches.wrap(loaders.ITERATOR, loaders.DRAW_INDICES, self._draw_indices)
+        self._patches.wrap(loaders.ITERATOR, "__next__", internals.dynamo.never_compiled(self._deliver))
+        self._patches.wrap(loaders.FETCHER, "fetch", _fetch)
+        if sys.version_info < (3, 11):
+            self._patches.wrap(loaders.WORKER_ERROR, "__init__", _send_with_notes)
+
+    def _draw_indices(self, draw: Callable[[], Any], iterator: Any, args: Any, kwargs: Any) -> Any:
+        indices = draw()
+        try:
+            self._memory.remember_indices(iterator, indices)
+        except Exception as error:
+            absorb(error, _TASK)
+        return indices
+
+    def _deliver(self, get_next: Callable[[], Any], iterator: Any, args: Any, kwargs: Any) -> Any:
+        data = get_next()
+        try:
+            self._memory.remember_batch(iterator, data)
+        except Exception as error:
+            absorb(error, _TASK)
+        return data
 
 
-witnesses.append(_name_the_sample)
+def _fetch(fetch: Callable[..., Any], fetcher: Any, args: Any, kwargs: Any) -> Any:
+    active = policy.current()
+    try:
+        if active is None or active.finite is None:
+            return fetch(*args, **kwargs)
+        with policy.without_finite():  # so that the trail of a NaN ends at the batch, whose rows are known
+            return fetch(*args, **kwargs)
+    except Exception as error:
+        attempt(functools.partial(loading.name_the_index, error, fetcher.dataset), "naming a sample")
+        raise
 
 
-def start(settings: Policy) -> None:
-    loaders.watch()
-
-
-def stop(settings: Policy, error: BaseException | None) -> None:
-    """It stays on until `disable()`, because a loop fetches its batches between the blocks."""
+def _send_with_notes(initialize: Callable[..., None], sent: Any, args: Any, kwargs: Any) -> None:
+    """From Python 3.11, the traceback that a worker sends has them already."""
+    initialize(*args, **kwargs)
+    error = sys.exc_info()[1]
+    if error is not None:
+        sent.exc_msg += "".join(f"{note}\n" for note in notes.own_notes(error))

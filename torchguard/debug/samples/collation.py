@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dis
 import functools
+import inspect
 import re
-from types import CodeType
+from types import CodeType, FunctionType, MethodType
 from typing import Any, Iterator
 
 _REORDERS = r"(?i)sort|shuffle|perm(?!ute)|revers|flip|roll|mix|choice|^sample$|^pop$|^set$|topk"
@@ -14,27 +15,40 @@ _DEEPEST = 4
 
 
 def keeps_the_order(collate: Any, depth: int = 0) -> bool:
-    """Judged by the names that its code, and the code that it calls, uses. In doubt, no."""
-    if isinstance(collate, functools.partial):
-        return all(keeps_the_order(each, depth) for each in (collate.func, *_callables(collate.keywords.values())))
-    owner = getattr(collate, "__self__", collate)
-    function = getattr(collate, "__func__", collate)
-    function = function if hasattr(function, "__code__") else type(collate).__call__
-    held = list(_callables(getattr(owner, "__dict__", {}).values()))  # a wrapper, such as Trainer's
-    is_known = (getattr(function, "__module__", None) or "builtins").startswith(_KNOWN_TO_KEEP_IT)
-    if not is_known and hasattr(function, "__code__"):
+    """Judged by the names that its code, and the code that it calls, uses. None of that code is run."""
+    kind = type(collate)
+    if kind is functools.partial:
+        parts = collate.func, *_callables(collate.keywords.values())
+        return all(keeps_the_order(part, depth) for part in parts)
+    owner, function = (collate.__self__, collate.__func__) if kind is MethodType else (collate, collate)
+    if type(function) is not FunctionType:
+        function = inspect.getattr_static(kind, "__call__", None)
+    held = list(_callables(_attributes(owner).values()))  # a wrapper, such as Trainer's
+    if type(function) is FunctionType and not (function.__module__ or "builtins").startswith(_KNOWN_TO_KEEP_IT):
         names = set(_names(function.__code__))
         if any(re.search(_REORDERS, name) for name in names) or _steps_backwards(function.__code__):
             return False
-        held += _callables(function.__globals__.get(name) or getattr(type(owner), name, None) for name in names)
+        held += _callables(function.__globals__.get(name) for name in names)
+        held += _callables(inspect.getattr_static(type(owner), name, None) for name in names)
         held += _callables(_contents(function.__closure__ or ()))
     if re.search(_REORDERS, type(owner).__name__):
         return False
-    return depth >= _DEEPEST or all(keeps_the_order(each, depth + 1) for each in held)
+    return depth >= _DEEPEST or all(keeps_the_order(callee, depth + 1) for callee in held)
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    try:
+        return dict(object.__getattribute__(value, "__dict__"))
+    except AttributeError:
+        return {}
 
 
 def _callables(values: Any) -> Iterator[Any]:
-    return (value for value in values if callable(value) and not isinstance(value, type))
+    for value in values:
+        if type(value) is staticmethod or type(value) is classmethod:
+            yield value.__func__
+        elif callable(value) and not issubclass(type(value), type):
+            yield value
 
 
 def _contents(cells: Any) -> Iterator[Any]:
@@ -54,5 +68,5 @@ def _names(code: CodeType) -> Iterator[str]:
 
 def _steps_backwards(code: CodeType) -> bool:
     """As in `batch[::-1]`."""
-    steps = any(each.opname == "BUILD_SLICE" and each.arg == 3 for each in dis.get_instructions(code))
+    steps = any(step.opname == "BUILD_SLICE" and step.arg == 3 for step in dis.get_instructions(code))
     return steps or any(isinstance(constant, slice) and constant.step for constant in code.co_consts)

@@ -15,11 +15,11 @@ from torch import Tensor
 from ...explain.finding import Finding
 from ...explain.kinds import Kind
 from ...explain.text import Fact, listing
-from ...runtime import internals
 from ...runtime.batches import Path, spelled
 from ...runtime.tensors import ravel
-from . import loaders
-from .loaders import Batch, Field
+from .collation import keeps_the_order
+from .loading import underlying
+from .memory import Batch, Field, probe_step
 
 IsBad = Callable[[Tensor], Tensor]
 
@@ -44,32 +44,25 @@ class _Column(NamedTuple):
     rows: list[int] | None  # of each field; None where the field's first dimension is the batch's
 
     def rows_holding(self, batch: Batch, is_bad: IsBad) -> list[int]:
-        data = [_data(field) for field in self.fields]
+        data = [field.values for field in self.fields]
         if self.rows is not None:
-            return [row for row, each in zip(self.rows, data) if each is not None and is_bad(each).any()]
+            return [row for row, tensor in zip(self.rows, data) if tensor is not None and is_bad(tensor).any()]
         return [] if data[0] is None else self.rows_of(batch, is_bad(data[0]))
 
     def rows_of(self, batch: Batch, bad: Tensor) -> list[int]:
-        if not batch.source.makes_batches:
+        if not batch.loader_pass.makes_batches:
             return [0]
         size, shape = len(batch.indices or ()), self.fields[0].shape
         is_ambiguous = (
-            not batch.source.is_default_collate and len(shape) == 2 and shape[1] == size > 1
+            not batch.loader_pass.is_default_collate and len(shape) == 2 and shape[1] == size > 1
         )  # (time, batch)?
         if shape[:1] != (size,) or is_ambiguous:
             return []
         return bad.reshape(size, -1).any(1).nonzero().flatten().tolist()
 
 
-def _data(field: Field) -> Tensor | None:
-    if field.original is None:
-        return field.copy
-    original = field.original()
-    return original if original is not None and internals.tensors.version_of(original) == field.version else None
-
-
 def _columns(batch: Batch) -> Iterator[_Column]:
-    size = len(batch.indices) if isinstance(batch.indices, tuple) and not batch.source.is_default_collate else 0
+    size = len(batch.indices) if isinstance(batch.indices, tuple) and not batch.loader_pass.is_default_collate else 0
     lists: dict[tuple[int, Path], list[Field]] = {}
     for field in batch.fields:
         yield _Column(field.path, [field], None)
@@ -109,12 +102,12 @@ def _agree(values: Tensor, data: Tensor, ignore: float | None) -> Tensor:
 
 def _exact(batch: Batch, column: _Column, values: Tensor, is_bad: IsBad, ignore: float | None) -> Match | None:
     for field, row in zip(column.fields, column.rows or [None]):  # type: ignore[list-item]
-        data = _data(field)
+        data = field.values
         for laid, known in _alignments(values, field.shape):
             if data is not None:
                 fits = bool((_agree(laid, data, ignore) | ~known).all())
-            elif field.probes is not None and field.original is not None and field.original() is None:
-                at = torch.arange(len(field.probes)) * loaders.probe_step(laid.numel())
+            elif field.probes is not None:
+                at = torch.arange(len(field.probes)) * probe_step(laid.numel())
                 agree = _agree(laid.view(-1)[at], field.probes, ignore) | ~known.view(-1)[at]
                 fits = bool(agree.all()) and len(field.probes.unique()) > 1
             else:
@@ -127,12 +120,15 @@ def _exact(batch: Batch, column: _Column, values: Tensor, is_bad: IsBad, ignore:
 
 def _loose(batch: Batch, column: _Column, values: Tensor, is_bad: IsBad, ignore: float | None) -> Match | None:
     """For labels that were selected or repeated, as by a detector: the field has the same bad values, and the rest."""
-    data = [_data(field) for field in column.fields]
-    if any(each is None or each.is_floating_point() for each in data):
+    data = [field.values for field in column.fields]
+    if any(tensor is None or tensor.is_floating_point() for tensor in data):
         return None
     if values.numel() < _FEWEST_FOR_A_LOOSE_MATCH and not _looks_like_labels(column.path):
         return None
-    theirs, ours = torch.cat([each.long().reshape(-1) for each in data if each is not None]).unique(), values.unique()
+    theirs, ours = (
+        torch.cat([tensor.long().reshape(-1) for tensor in data if tensor is not None]).unique(),
+        values.unique(),
+    )
     bad = set(ours[is_bad(ours)].tolist())
     if set(theirs[is_bad(theirs)].tolist()) - (_PADDING - bad) != bad or set(ours.tolist()) - {
         0,
@@ -141,7 +137,7 @@ def _loose(batch: Batch, column: _Column, values: Tensor, is_bad: IsBad, ignore:
     }:
         return None
     bad_values = torch.tensor(sorted(bad))
-    rows = column.rows_holding(batch, lambda each: (each.long()[..., None] == bad_values).any(-1))
+    rows = column.rows_holding(batch, lambda tensor: (tensor.long()[..., None] == bad_values).any(-1))
     return Match(batch, column.path, rows)
 
 
@@ -150,57 +146,69 @@ def _looks_like_labels(path: Path) -> bool:
 
 
 def _best(matches: list[Match], prefers_labels: bool, is_loose: bool) -> Match | None:
-    matches = [each for each in matches if each.rows] or matches
+    matches = [match for match in matches if match.rows] or matches
     if prefers_labels:
-        matches = [each for each in matches if _looks_like_labels(each.path)] or matches
+        matches = [match for match in matches if _looks_like_labels(match.path)] or matches
     else:
-        matches = [each for each in matches if not _looks_like_labels(each.path)] or matches
-    readings = {(id(each.batch), *each.rows) for each in matches}
+        matches = [match for match in matches if not _looks_like_labels(match.path)] or matches
+    readings = {(id(match.batch), *match.rows) for match in matches}
     # Equal copies of one field are all guilty, so the latest will do.
-    is_one_field = len({each.path for each in matches}) == 1 and not is_loose
+    is_one_field = len({match.path for match in matches}) == 1 and not is_loose
     return matches[-1] if len(readings) == 1 or is_one_field else None
 
 
 def _search(
-    values: Tensor, is_bad: IsBad, ignore: float | None, prefers_labels: bool, is_loose_allowed: bool
+    batches: list[Batch],
+    values: Tensor,
+    is_bad: IsBad,
+    ignore: float | None,
+    prefers_labels: bool,
+    is_loose_allowed: bool,
 ) -> Match | None:
     values = values.detach().cpu()
     values = values if values.is_floating_point() else values.long()
-    columns = [(batch, column) for batch in list(loaders.recent) for column in _columns(batch)]
+    columns = [(batch, column) for batch in batches for column in _columns(batch)]
     for test in (_exact, _loose) if is_loose_allowed and not values.is_floating_point() else (_exact,):
         found = [match for batch, column in columns if (match := test(batch, column, values, is_bad, ignore))]
         by_probes_alone = any(
-            _data(field) is None for each in found for field in each.batch.fields if field.path == each.path
+            field.values is None for match in found for field in match.batch.fields if field.path == match.path
         )
         if found:
             return _best(found, prefers_labels, is_loose=test is _loose or by_probes_alone)
     return None
 
 
-def for_finding(finding: Finding, values: Tensor | None) -> Match | None:
+def for_finding(batches: list[Batch], finding: Finding, values: Tensor | None) -> Match | None:
     requirement, survey = finding.requirement, finding.survey
     assert survey is not None
     if values is None:
-        return _by_one_value(finding, survey.value)
+        return _by_one_value(batches, finding, survey.value)
     if values.numel() > _LARGEST_SEARCH:
         return None
 
-    def is_bad(each: Tensor) -> Tensor:
-        each = each if each.is_floating_point() else each.long()
-        bad = ~((each >= requirement.low) & (each <= requirement.high))
-        return bad if requirement.ignore is None else bad & (each != requirement.ignore)
+    def is_bad(tensor: Tensor) -> Tensor:
+        tensor = tensor if tensor.is_floating_point() else tensor.long()
+        bad = ~((tensor >= requirement.low) & (tensor <= requirement.high))
+        return bad if requirement.ignore is None else bad & (tensor != requirement.ignore)
 
     if requirement.kind not in _WHOLE_TENSORS:
         return None  # as with padded CTC labels, a value out of range may be harmless
-    return _search(values, is_bad, requirement.ignore, requirement.kind is not Kind.ID, is_loose_allowed=True)
+    return _search(
+        batches,
+        values,
+        is_bad,
+        requirement.ignore,
+        prefers_labels=requirement.kind is not Kind.ID,
+        is_loose_allowed=True,
+    )
 
 
-def _by_one_value(finding: Finding, value: float) -> Match | None:
+def _by_one_value(batches: list[Batch], finding: Finding, value: float) -> Match | None:
     """Of a large tensor that nothing waited for, only one bad value and its position were recorded."""
     found = []
-    for batch in list(loaders.recent):
+    for batch in batches:
         for column in _columns(batch):
-            data, shape = _data(column.fields[0]), column.fields[0].shape
+            data, shape = column.fields[0].values, column.fields[0].shape
             is_alike = data is not None and column.rows is None and data.numel() == finding.size
             if data is not None and is_alike and len(shape) == len(finding.position):
                 bad = torch.zeros(finding.size, dtype=torch.bool)
@@ -210,24 +218,28 @@ def _by_one_value(finding: Finding, value: float) -> Match | None:
     return _best(found, prefers_labels=True, is_loose=True)
 
 
-def for_non_finite(tensor: Tensor) -> Match | None:
-    def is_bad(each: Tensor) -> Tensor:
-        return ~torch.isfinite(each)
+def for_non_finite(batches: list[Batch], tensor: Tensor) -> Match | None:
+    def is_bad(tensor: Tensor) -> Tensor:
+        return ~torch.isfinite(tensor)
 
-    return _search(tensor, is_bad, None, False, is_loose_allowed=False) if tensor.numel() <= _LARGEST_SEARCH else None
+    if tensor.numel() > _LARGEST_SEARCH:
+        return None
+    return _search(batches, tensor, is_bad, ignore=None, prefers_labels=False, is_loose_allowed=False)
 
 
-def in_words(match: Match | None) -> tuple[tuple[Any, ...], list[Fact]]:
+def in_words(match: Match | None, batches: list[Batch]) -> tuple[tuple[Any, ...], list[Fact]]:
     if match is None:
-        return (), [("batch", f"the last one fetched was batch {loaders.recent[-1].number} of its pass")]
-    batch, source = match.batch, match.batch.source
+        return (), [("batch", f"the last one fetched was batch {batches[-1].number} of its pass")]
+    batch, loader_pass = match.batch, match.batch.loader_pass
     where, indices = f"batch {batch.number} of this pass", batch.indices
-    subset = source.subset() if source.subset else None
-    is_one_index = not source.makes_batches and not hasattr(indices, "__len__")
-    is_known = indices is not None and source.keeps_the_order and (subset is not None or not source.subset)
-    if not (is_known and match.rows and (source.makes_batches or is_one_index)):
+    subset = loader_pass.subset() if loader_pass.subset else None
+    is_one_index = not loader_pass.makes_batches and not isinstance(indices, tuple)
+    collate = loader_pass.collate() if loader_pass.collate else None
+    is_in_order = collate is not None and keeps_the_order(collate)
+    is_known = indices is not None and is_in_order and (subset is not None or not loader_pass.subset)
+    if not (is_known and match.rows and (loader_pass.makes_batches or is_one_index)):
         return (), [("batch", where)]
-    samples = tuple(loaders.underlying(subset, indices[row] if source.makes_batches else indices) for row in match.rows)
+    samples = tuple(underlying(subset, indices[row] if loader_pass.makes_batches else indices) for row in match.rows)
     shown = [f"dataset[{index!r}]{spelled(match.path)}" for index in samples[:3]]
     shown += [f"{len(samples) - 3:,} more"] if samples[3:] else []
     return samples, [("sample", f"{listing(shown)}, in {where}")]

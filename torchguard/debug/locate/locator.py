@@ -1,4 +1,4 @@
-"""`locate=True`: probe the GPU at every call, return and line, and blame whatever ran since the last clean probe.
+"""Probes the GPU at every call, return and line, and blames whatever ran since the last clean probe.
 
 The profile function sees extension functions, which no dispatch mode does. The trace function adds the line for
 launches that make no visible call, as through ctypes.
@@ -10,54 +10,19 @@ import contextlib
 import dis
 import linecache
 import sys
-import threading
 import traceback
 from types import FrameType
 from typing import Any, Callable
 
 import torch
 
-from ..errors import KernelError
-from ..explain import kernel_errors
-from ..runtime import device, internals, stack
-from ..state import policy
+from ...errors import KernelError
+from ...explain import kernel_errors
+from ...runtime import device, internals, stack
+from ...state import policy
 
 
-class _Thread(threading.local):
-    depth = 0
-    locator: _Locator
-
-
-_thread = _Thread()
-
-
-def start(settings: policy.Policy) -> None:
-    if not _thread.depth:
-        earlier = _probe()
-        if earlier is not None:
-            raise kernel_errors.earlier_error("guard(locate=True)", earlier, device.is_dead()) from earlier
-        _thread.locator = _Locator(settings)
-    _thread.depth += 1
-
-
-def stop(settings: policy.Policy, error: BaseException | None) -> None:
-    """Leave a block. A raw CUDA error on its way out is replaced: all that ran before its call has been cleared."""
-    if not _thread.depth:  # a generator that held the block open was closed on another thread
-        return
-    locator = _thread.locator
-    _thread.depth -= 1
-    try:
-        if error is None and (caller := next(stack.frames(), None)):
-            locator.probe(caller)
-        locator.raise_found()
-        if error is not None and kernel_errors.is_raw(error):
-            raise locator.blame_for(error) from error
-    finally:
-        if not _thread.depth:
-            locator.undo.close()
-
-
-def _probe() -> RuntimeError | None:
+def pending_error() -> RuntimeError | None:
     if not _may_have_launched() or device.is_capturing():
         return None
     return device.take_pending_error(wait=True)
@@ -69,7 +34,7 @@ def _may_have_launched() -> bool:
 
 
 def _launcher_name(frame: FrameType) -> str | None:
-    kernel = internals.frames.triton_kernel_launched_by(each for each, _ in traceback.walk_stack(frame))
+    kernel = internals.frames.triton_kernel_launched_by(caller for caller, _ in traceback.walk_stack(frame))
     return f"the Triton kernel {kernel}" if kernel else internals.frames.op_called_by(frame)
 
 
@@ -85,14 +50,14 @@ def _builtin_name(frame: FrameType, function: Any) -> str:
 
 
 def _sites(frame: FrameType, line: int | None = None) -> list[stack.Site]:
-    found = [stack.Site.of(each) for each, _ in traceback.walk_stack(frame)]
+    found = [stack.Site.of(caller) for caller, _ in traceback.walk_stack(frame)]
     found[0] = found[0]._replace(line=line or found[0].line)
     return [site for site in found if not stack.is_plumbing(site.file)]
 
 
 def _enters_or_exits(frame: FrameType, builtin: Any) -> bool:
     """An error raised inside a context manager's own methods would leave a lock held or a mode on."""
-    names = [getattr(builtin, "__name__", ""), *(each.f_code.co_name for each, _ in traceback.walk_stack(frame))]
+    names = [getattr(builtin, "__name__", ""), *(caller.f_code.co_name for caller, _ in traceback.walk_stack(frame))]
     return not {"__enter__", "__exit__", "__aenter__", "__aexit__"}.isdisjoint(names)
 
 
@@ -103,14 +68,15 @@ def _may_be_cleaning_up(frame: FrameType) -> bool:
     return [line for _, line in dis.findlinestarts(frame.f_code)].count(frame.f_lineno) > 1
 
 
-class _Locator:
-    def __init__(self, settings: policy.Policy) -> None:
+class Locator:
+    """For one thread. It runs from when it is made until `undo` is closed."""
+
+    def __init__(self) -> None:
         self.undo = contextlib.ExitStack()
         self.found: KernelError | None = None
         self.dead = False
         self.last_raised: tuple[list[stack.Site], str] = ([], "")
         self.profiles = self.traces = False
-        self.undo.enter_context(_reaching_backward(settings))
         self._take_over_tracing()
         self._take_over_profiling()
 
@@ -150,7 +116,7 @@ class _Locator:
         """Whether this probe found a new error. It stays in `found` until it is raised."""
         if self.found or self.dead or not policy.is_locating():
             return False
-        error = _probe()
+        error = pending_error()
         if error is not None:
             self.dead = device.is_dead()
             name = _python_name(frame) if builtin is None else _builtin_name(frame, builtin)
@@ -216,30 +182,3 @@ class _Locator:
             return on_line if self.traces else None
 
         return on_line
-
-
-def _reaching_backward(settings: policy.Policy) -> contextlib.AbstractContextManager[Any]:
-    """A GPU's backward pass has a thread of its own, with its own profile function and its own pending error."""
-    if hasattr(torch.autograd, "set_multithreading_enabled"):
-        return torch.autograd.set_multithreading_enabled(False)
-    original = internals.autograd.CustomBackward.apply
-
-    def apply(*args: Any) -> Any:
-        outer = policy.blocks.set((policy.Block(apply, settings),))
-        start(settings)
-        try:
-            return original(*args)
-        finally:
-            stop(settings, sys.exc_info()[1])
-            policy.blocks.reset(outer)
-
-    undo = contextlib.ExitStack()
-    if original.__module__ != __name__:
-        internals.autograd.CustomBackward.apply = apply
-        undo.callback(setattr, internals.autograd.CustomBackward, "apply", original)
-    return undo
-
-
-def explain_uncaught(error: BaseException) -> BaseException:
-    """For a process that locates from start to end, and so has no block for a raw error to leave."""
-    return _thread.locator.blame_for(error) if _thread.depth and kernel_errors.is_raw(error) else error

@@ -1,0 +1,182 @@
+"""Remembers the last few batches of every DataLoader: their indices, and enough of their data to know it again.
+
+This runs in healthy programs, so it calls nothing of theirs, holds none of their tensors, and does bounded work.
+"""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import threading
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.data import Subset
+
+from ...runtime import internals, marks
+from ...runtime.batches import Path, stored_tensors
+from ...runtime.tensors import holds_its_data, is_dense
+from ...state.faults import unless_it_fails
+
+MOST_BATCHES = 64  # a trainer may gather this many for one step, and a host that does not wait runs ahead too
+LARGEST_COPY = 128 << 10  # bytes
+MOST_FIELDS = 64
+_MOST_BYTES = 16 << 20
+_PROBES = 64
+_PASS = "_torchguard_pass"  # an attribute of an iterator
+_MARK = "_torchguard_batch"
+
+
+class Whereabouts(NamedTuple):
+    """Of a tensor that is too large to copy."""
+
+    mark: object  # of its storage
+    dtype: torch.dtype
+    strides: tuple[int, ...]
+    offset: int
+    version: int | None
+
+
+class Field(NamedTuple):
+    path: Path
+    shape: torch.Size
+    values: Tensor | None = None  # a copy of a small tensor; after `recall`, also a large one that is still there
+    whereabouts: Whereabouts | None = None
+    probes: Tensor | None = None  # a large tensor's values at every `probe_step`th position
+
+
+class Pass:
+    """What belongs to one iterator."""
+
+    def __init__(self, loader: internals.loaders.LoaderFacts) -> None:
+        self.indices: dict[int | None, Any] = {}  # of the batches that are on their way
+        self.has_indices = loader.is_map_style and loader.is_in_order
+        self.makes_batches = loader.makes_batches
+        self.is_default_collate = loader.collate is torch.utils.data.dataloader.default_collate
+        self.subset = weakref.ref(loader.dataset) if type.__subclasscheck__(Subset, type(loader.dataset)) else None
+        collate = unless_it_fails(lambda: weakref.ref(loader.collate))  # some callables take no weak reference
+        self.collate = None if isinstance(collate, Exception) else collate
+
+
+class Batch(NamedTuple):
+    number: int  # within its pass, from 1
+    indices: Any  # a tuple; one index where the loader makes no batches; None if they are unknown
+    fields: list[Field]
+    loader_pass: Pass
+    copied_bytes: int
+
+
+class BatchMemory:
+    def __init__(self) -> None:
+        self._recent: collections.deque[Batch] = collections.deque()
+        self._bytes = 0
+        self._lock = threading.Lock()
+
+    def is_empty(self) -> bool:
+        return not self._recent
+
+    def remember_indices(self, iterator: Any, indices: Any) -> None:
+        loader_pass = _pass_of(iterator)
+        if loader_pass.has_indices:
+            loader_pass.indices[internals.loaders.number_being_sent(iterator)] = _plain_copy(indices)
+
+    def remember_batch(self, iterator: Any, data: Any) -> None:
+        loader_pass = _pass_of(iterator)
+        fields = [] if internals.modes.is_jit_tracing() else _fields_of(data)
+        batch = Batch(
+            number=internals.loaders.batches_delivered(iterator),
+            indices=loader_pass.indices.pop(internals.loaders.number_last_received(iterator), None),
+            fields=fields,
+            loader_pass=loader_pass,
+            copied_bytes=sum(_bytes_of(field.values) for field in fields if field.values is not None),
+        )
+        with self._lock:
+            self._recent.append(batch)
+            self._bytes += batch.copied_bytes
+            while len(self._recent) > MOST_BATCHES or self._bytes > _MOST_BYTES:
+                self._bytes -= self._recent.popleft().copied_bytes
+
+    def recall(self) -> list[Batch]:
+        """After a failure: the batches, oldest first, with those of their large tensors that are still as they were."""
+        batches, alive = list(self._recent), collections.defaultdict(list)
+        if any(field.whereabouts for batch in batches for field in batch.fields):
+            for mark, tensor in marks.marked_tensors(_MARK):
+                alive[mark].append(tensor)
+        return [batch._replace(fields=[_recalled(field, alive) for field in batch.fields]) for batch in batches]
+
+    def forget(self) -> None:
+        with self._lock:
+            self._recent.clear()
+            self._bytes = 0
+
+
+def probe_step(count: int) -> int:
+    return (count // _PROBES - 1) | 1  # odd, so that the probes do not all fall in one column
+
+
+def _pass_of(iterator: Any) -> Pass:
+    attributes = vars(iterator)
+    if _PASS not in attributes:
+        attributes[_PASS] = Pass(internals.loaders.facts_of(iterator))
+    return attributes[_PASS]  # type: ignore[no-any-return]
+
+
+def _plain_copy(indices: Any) -> Any:
+    """Numbers and strings, alone or in tuples. None for any other thing that a sampler may yield."""
+    kind = type(indices)
+    if kind is int or kind is str:
+        return indices
+    if kind is list or kind is tuple or kind is range:
+        if all(type(index) is int for index in indices):
+            return tuple(indices)
+        copies = tuple(map(_plain_copy, indices))
+        return None if None in copies else copies
+    is_host_tensor = kind is Tensor and holds_its_data(indices) and indices.device.type == "cpu"
+    if is_host_tensor or (type(kind) is type and kind.__module__ == "numpy"):
+        with internals.modes.unobserved():
+            return _plain_copy(indices.tolist())
+    return None
+
+
+def _fields_of(data: Any) -> list[Field]:
+    with internals.modes.unobserved():
+        on_host = (
+            (path, tensor)
+            for path, tensor in stored_tensors(data)
+            if tensor.device.type == "cpu" and (holds_its_data(tensor) or (is_dense(tensor) and not tensor.numel()))
+        )
+        return [_field_of(path, tensor) for path, tensor in itertools.islice(on_host, MOST_FIELDS)]
+
+
+def _field_of(path: Path, tensor: Tensor) -> Field:
+    tensor = tensor.detach() if tensor.requires_grad else tensor
+    if _bytes_of(tensor) <= LARGEST_COPY:  # a copy holds no shared or pinned memory, and cannot change
+        return Field(path, tensor.shape, values=tensor.clone())
+    if not marks.CAN_MARK:  # probes alone would miss a write to it, and so accuse its sample
+        return Field(path, tensor.shape)
+    whereabouts = Whereabouts(
+        mark=vars(tensor.untyped_storage()).setdefault(_MARK, object()),
+        dtype=tensor.dtype,
+        strides=tensor.stride(),
+        offset=int(tensor.storage_offset()),
+        version=internals.tensors.version_of(tensor),
+    )
+    probes = tensor.as_strided((_PROBES,), (probe_step(tensor.numel()),)).clone() if tensor.is_contiguous() else None
+    return Field(path, tensor.shape, whereabouts=whereabouts, probes=probes)
+
+
+def _recalled(field: Field, alive: dict[object, list[Tensor]]) -> Field:
+    """The probes count only for a tensor that is gone."""
+    where = field.whereabouts
+    if where is None or where.mark not in alive:
+        return field
+    views = alive[where.mark]
+    if any(view.dtype != where.dtype or internals.tensors.version_of(view) != where.version for view in views):
+        return field._replace(probes=None)
+    return field._replace(values=views[0].detach().as_strided(field.shape, where.strides, where.offset), probes=None)
+
+
+def _bytes_of(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
