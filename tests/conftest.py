@@ -7,10 +7,12 @@ import torch
 
 import torchguard
 from torchguard import hooks
-from torchguard.checks import postmortem, recorder
+from torchguard.checks.postmortem import postmortem
+from torchguard.checks.recorder import recorder
 from torchguard.explain import rerouting
 from torchguard.reroute import limit_rule, limits, recovery, table
 from torchguard.state import faults, log, policy
+from torchguard.state.flags import flags
 
 from .support import ON_STAND_IN, RELEASE
 
@@ -43,9 +45,10 @@ def fresh_guard(request):
     own_faults = sorted(faults.seen)
     for memory in (rerouting._warned, recovery._failed, log._told, faults.seen):
         memory.clear()
-    for store in (*recorder.rings.values(), *recorder.kept.values()):
+    for store in (*recorder.rings.values(), *recorder.graph_stores.values()):
         store._segments, store._retired = [[] for _ in store._segments], []
-    postmortem._has_explained = False
+    postmortem.__init__()
+    flags.__init__()
     if ON_STAND_IN:
         from .drygpu import controls
 

@@ -284,7 +284,7 @@ ON, OFF = (False, True), None
 )
 def test_environment_variable(setting, expected, monkeypatch):
     monkeypatch.setenv("TORCHGUARD", setting)
-    torchguard.api.enable_from_environment()
+    torchguard.api.read_the_environment()
     active = torchguard.state.policy.current()
     assert (active and (active.strict, active.wait)) == expected
 

@@ -33,4 +33,4 @@ def unload_ipython_extension(shell: object) -> None:
     disable()
 
 
-_api.enable_from_environment()
+_api.read_the_environment()

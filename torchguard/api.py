@@ -3,18 +3,29 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import importlib
-import os
 import sys
-from typing import Any, ContextManager, Iterable
+from typing import Any, Callable, ContextManager, Iterable, TypeVar, cast
 
-from . import debug
 from .state import policy
 from .state.blocks import Scope
-from .state.policy import Finite, Policy
+from .state.flags import flags
+from .state.policy import FiniteLevel, Policy
 from .state.report import Report
 
+F = TypeVar("F", bound=Callable[..., Any])
 
+
+def _with_flags_as_defaults(function: F) -> F:
+    @functools.wraps(function)
+    def with_flags(*args: Any, **passed: Any) -> Any:
+        return function(*args, **{**flags.arguments, **passed})
+
+    return cast(F, with_flags)
+
+
+@_with_flags_as_defaults
 def enable(*, strict: bool = False, skip: Iterable[str] = (), wait: bool = True, finite: str | None = None) -> Report:
     """Guard every thread of this process. Calling it again replaces the settings and starts a new report.
 
@@ -23,33 +34,33 @@ def enable(*, strict: bool = False, skip: Iterable[str] = (), wait: bool = True,
     wait: if False, never wait for the GPU. Bad data there ends the run as it would unguarded, and is then explained.
     finite: "step" or "op", to raise NonFiniteError before NaN or inf reaches the weights, naming its module or op.
     """
-    settings = _settings(strict, skip, wait, finite)
-    from . import hooks
-
-    report = Report()
-    locate = policy.default is not None and policy.default.locate  # set only by `torchguard run --locate`
-    settings = dataclasses.replace(settings, locate=locate, reports=(report,))
-    hooks.install(settings)
-    debug.start(dataclasses.replace(settings, locate=False))
-    _replace_default(settings)
+    settings, report = _settings(strict, skip, wait, finite), Report()
+    settings = dataclasses.replace(settings, locate=flags.locate, reports=(report, *flags.reports))
+    lifecycle = _lifecycle()
+    lifecycle.start(settings)
+    previous, policy.default = policy.default, settings
+    if previous is not None:
+        lifecycle.stop(previous)
     return report
 
 
 def disable() -> None:
     """Undo `enable()`. The hooks stay and pass calls through, so this is safe while other threads run torch."""
-    _replace_default(None)
-    debug.release()
+    previous, policy.default = policy.default, None
+    if previous is not None:
+        _lifecycle().stop(previous)
+    if _Loaded.lifecycle is not None:
+        _Loaded.lifecycle.release()
 
 
 def uninstall() -> None:
     """Disable, and remove the hooks. Call it only while no other thread runs torch."""
     disable()
-    if f"{__package__}.hooks" in sys.modules:
-        from . import hooks
-
-        hooks.remove()
+    if _Loaded.lifecycle is not None:
+        _Loaded.lifecycle.remove()
 
 
+@_with_flags_as_defaults
 def guard(
     *,
     strict: bool = False,
@@ -81,10 +92,9 @@ def skipping(limit: int = 10) -> ContextManager[None]:
     if isinstance(limit, bool) or not isinstance(limit, int) or limit < 0:
         raise ValueError(f"limit must be a whole number, 0 or more, not {limit!r}")
     _import_torch()
-    from .debug import samples
     from .debug.skipping import Skipping
 
-    samples.start(Policy())  # now, so that it sees the first batch
+    _lifecycle().watch_loaders()  # now, so that it sees the first batch
     return Skipping(limit, lambda: _Guard(dataclasses.replace(policy.enclosing(), locate=False)))
 
 
@@ -105,27 +115,15 @@ class _Guard(Scope[Report]):
         return _whole_graph().guard() if _is_in_whole_graph() else self
 
     def _open(self) -> tuple[Policy, Report]:
-        from . import hooks
-
-        reports = tuple(dict.fromkeys((self._report, *policy.enclosing().reports)))
+        reports = tuple(dict.fromkeys((self._report, *policy.enclosing().reports, *flags.reports)))
         locate = self._settings.locate or policy.is_locating()
         settings = dataclasses.replace(self._settings, locate=locate, reports=reports)
-        hooks.install(settings)
-        debug.start(settings)
+        _lifecycle().start(settings)
         return settings, self._report
 
     def _close(self, settings: Policy | None, error: BaseException | None) -> None:
-        from .checks import postmortem
-        from .explain import tracebacks
-
         assert settings is not None
-        debug.stop(settings, error)
-        if error is None:
-            return
-        tracebacks.trim(error)
-        if not settings.wait and (explained := postmortem.kernel_error(error)):
-            raise explained from error
-        postmortem.annotate(error)
+        _lifecycle().stop(settings, error)
 
 
 class _Pause(Scope[None]):
@@ -147,10 +145,15 @@ def _whole_graph() -> Any:
     return whole_graph
 
 
-def _replace_default(settings: Policy | None) -> None:
-    previous, policy.default = policy.default, settings
-    if previous is not None:
-        debug.stop(dataclasses.replace(previous, locate=False))
+class _Loaded:
+    lifecycle: Any = None  # until the guard is first turned on there is nothing to undo, and no need for torch
+
+
+def _lifecycle() -> Any:
+    from . import lifecycle
+
+    _Loaded.lifecycle = lifecycle
+    return lifecycle
 
 
 def _settings(strict: bool, skip: Iterable[str], wait: bool, finite: str | None) -> Policy:
@@ -160,7 +163,7 @@ def _settings(strict: bool, skip: Iterable[str], wait: bool, finite: str | None)
 
     if finite is not None and finite not in ("step", "op"):
         raise ValueError(f'finite must be None, "step" or "op", not {finite!r}')
-    level = None if finite is None else Finite(finite)
+    level = None if finite is None else FiniteLevel(finite)
     settings = Policy(_flag("strict", strict), rules.expand_names(skip), wait=_flag("wait", wait), finite=level)
     if level:
         require_dispatcher_hooks(f"finite={finite!r}")
@@ -180,15 +183,7 @@ def _flag(name: str, value: bool) -> bool:
     return bool(value)
 
 
-_ON, _OFF = ("1", "true", "on", "yes"), ("0", "false", "off", "no")
-
-
-def enable_from_environment() -> None:
-    setting = os.environ.get("TORCHGUARD", "").strip().lower() or "0"
-    if setting not in (*_ON, *_OFF, "strict", "nowait"):
-        raise ValueError(
-            f"TORCHGUARD is {os.environ['TORCHGUARD']!r}. Valid values: {', '.join(_ON)}; {', '.join(_OFF)}; "
-            "strict (on, with no fallbacks); and nowait (on, never waiting for the GPU)."
-        )
-    if setting not in _OFF:
-        enable(strict=setting == "strict", wait=setting != "nowait")
+def read_the_environment() -> None:
+    flags.read_run_options()
+    if flags.read_variable():
+        enable()

@@ -12,7 +12,8 @@ from torch import nn
 
 import torchguard
 from torchguard import hooks
-from torchguard.checks import enforcing, recorder, ring
+from torchguard.checks import enforcing, ring
+from torchguard.checks.recorder import recorder
 
 from ..cases import each_case, prepare
 from ..support import ON_STAND_IN, before, empty, raises_plainly, refusal, settle, since
@@ -119,7 +120,7 @@ def test_the_message_is_the_one_that_waiting_gives(behind):
 @new
 @pytest.mark.loses_context
 def test_the_first_bad_record_is_blamed_and_no_stale_or_refused_one(behind, monkeypatch):
-    monkeypatch.setattr(recorder.rings[0], "most_notes", 2)
+    monkeypatch.setattr(recorder.ring(0), "most_slots", 2)
     small, large = empty(3, 2), empty(100, 2)
     good, wide, bad, worse = gpu(0, 1), gpu(90, 91), gpu(0, 7), gpu(8, 8)
     assert refusal(F.embedding, worse, small).value == 8
@@ -146,13 +147,13 @@ def test_records_do_not_prompt_the_garbage_collector(gpu_values, stand_in):
         return gc.get_stats()[0]["collections"] - before
 
     with torchguard.guard(wait=False):
-        assert collections((ring.SEGMENTS + 1) * ring.NOTES_PER_SEGMENT) > 0  # while the ring fills
-        assert collections(4 * ring.NOTES_PER_SEGMENT) == 0
+        assert collections((ring.SEGMENTS + 1) * ring.SLOTS_PER_SEGMENT) > 0  # while the ring fills
+        assert collections(4 * ring.SLOTS_PER_SEGMENT) == 0
 
 
 @new
 def test_a_context_that_died_of_something_else(behind, stand_in, monkeypatch):
-    monkeypatch.setattr(recorder.rings[0], "most_notes", 2)
+    monkeypatch.setattr(recorder.ring(0), "most_slots", 2)
     small, large, good, wide = empty(3, 2), empty(100, 2), gpu(0, 1), gpu(90, 91)
 
     def step():
@@ -180,16 +181,15 @@ def test_a_default_block_keeps_the_raw_error_and_explains_in_its_note(behind):
 
 @new
 @pytest.mark.loses_context
-def test_the_next_guarded_call_explains_and_the_one_after_does_not_repeat_it(behind):
+def test_the_next_guarded_call_explains_and_so_does_each_one_after_it(behind):
     x, good, bad = empty(3), gpu(0), gpu(7)
     torchguard.enable(wait=False)
     x[bad]
     with raises_plainly():
         settle()
-    with pytest.raises(torchguard.KernelError, match=r"index\[0\] is 7"):
-        x[good]
-    with pytest.raises(torchguard.KernelError, match="^the GPU failed earlier"):
-        x[good]
+    for _ in range(3):
+        with pytest.raises(torchguard.KernelError, match=r"index\[0\] is 7"):
+            x[good]
 
 
 @new
@@ -219,7 +219,7 @@ def test_another_thread_on_a_side_stream(behind):
 
 @new
 def test_only_a_host_that_is_a_whole_ring_ahead_is_held_back(behind, stand_in, monkeypatch):
-    monkeypatch.setattr(recorder.rings[0], "most_notes", 4)
+    monkeypatch.setattr(recorder.ring(0), "most_slots", 4)
     x, good, bad = empty(3), gpu(0), gpu(7)
     torchguard.enable(wait=False)
     for _ in range(4 * ring.SEGMENTS):  # start from a ring of arrived records
@@ -237,7 +237,7 @@ def test_only_a_host_that_is_a_whole_ring_ahead_is_held_back(behind, stand_in, m
 
 @new
 def test_an_index_that_the_kernel_cuts_to_32_bits_is_found_before_its_record_is_reused(monkeypatch):
-    monkeypatch.setattr(recorder.rings[0], "most_notes", 2)
+    monkeypatch.setattr(recorder.ring(0), "most_slots", 2)
     x, good, narrowed = empty(3, 2), gpu(0), gpu(2**32 + 1)
     with torchguard.guard(wait=False), pytest.raises(torchguard.KernelError, match="(?s)is 4294967297.*did not notice"):
         x.index_select(0, narrowed)
@@ -247,8 +247,8 @@ def test_an_index_that_the_kernel_cuts_to_32_bits_is_found_before_its_record_is_
 
 @new
 def test_memory_is_fixed_and_no_tensor_is_kept(monkeypatch):
-    assert (ring.SEGMENTS * ring.SEGMENT_WORDS + ring.KEPT_WORDS) * ring.WORD <= 48 << 20  # Python's share is less
-    monkeypatch.setattr(recorder.rings[0], "most_notes", 16)
+    assert (ring.SEGMENTS * ring.SEGMENT_WORDS + ring.GRAPH_WORDS) * ring.WORD <= 48 << 20  # Python's share is less
+    monkeypatch.setattr(recorder.ring(0), "most_slots", 16)
     x, index = empty(3), gpu(0)
 
     def held_after(calls):
@@ -310,7 +310,7 @@ def test_a_kernel_with_no_assert_gets_one_in_a_graph(behind):
 @new
 def test_hundreds_of_graphs_fit_and_running_out_is_said(gpu_values, monkeypatch, caplog):
     x, index = empty(3), torch.zeros(8192, dtype=torch.long).cuda()
-    monkeypatch.setattr(recorder, "kept", type(recorder.kept)(lambda _: ring.Kept()))
+    monkeypatch.setattr(recorder, "graph_stores", {})
     report = torchguard.enable()
 
     def capture():
@@ -322,7 +322,7 @@ def test_hundreds_of_graphs_fit_and_running_out_is_said(gpu_values, monkeypatch,
         return graph
 
     graphs = [capture() for _ in range(300)]
-    assert len(recorder.kept[0].entries()) == len(graphs) and not report.unchecked
-    monkeypatch.setattr(recorder.kept[0], "most_notes", len(graphs))
+    assert len(recorder.graph_stores[0].slots()) == len(graphs) and not report.unchecked
+    monkeypatch.setattr(recorder.graph_stores[0], "most_slots", len(graphs))
     capture()
     assert list(report.unchecked.values()) == [1] and "memory for their records is full" in caplog.text

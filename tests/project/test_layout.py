@@ -11,7 +11,8 @@ from torchguard.runtime import internals
 from ..support import RELEASE, ROOT
 
 PACKAGE = ROOT / "torchguard"
-LAYERS = "version errors index_errors state runtime explain checks reroute rules hooks debug api cli __init__ __main__".split()  # noqa: SIM905
+LAYERS = """version errors index_errors state runtime explain debug checks aftermath reroute rules hooks lifecycle
+api cli __init__ __main__""".split()  # noqa: SIM905
 NOT_TORCHS = {"_replace", "_asdict", "_getframe"}  # the standard library's
 
 

@@ -38,6 +38,7 @@ class Condition(NamedTuple):
     shown_by: Invocation | None = None  # the call for a reproducer, where this op alone would not fail
     remark: str = ""
     has_assert: bool = True  # False where that depends on the kernel, and this call's has none
+    never_read: tuple[int, ...] = ()  # positions in 1-D values that the GPU's kernel passes over
 
     @property
     def requirement(self) -> Requirement:
@@ -46,6 +47,11 @@ class Condition(NamedTuple):
     @property
     def culprit(self) -> torch.Tensor:
         return self.values if self.derived_from is None else self.derived_from
+
+    @property
+    def described(self) -> torch.Tensor:
+        """The tensor whose shape the message shows."""
+        return self.culprit if self.subject is None else self.subject
 
     def is_bad(self, values: torch.Tensor) -> torch.Tensor:
         values = widened(values)

@@ -8,79 +8,92 @@ from typing import Sequence
 
 import torch
 
-from ..errors import GuardError, KernelError
-from ..explain import kernel_errors
+from ..errors import GuardError
 from ..runtime import device, internals, origin, stack
-from ..runtime.origin import Origin, capture
+from ..runtime.captures import captures
+from ..runtime.installed import BUILD, HAS_DISPATCHER_HOOKS
+from ..runtime.releases import Backend
 from ..runtime.tensors import compact
 from ..state import faults
 from ..state.policy import Policy
-from . import postmortem, recorder
 from .conditions import Condition
+from .postmortem import postmortem
 from .reading import suspects
-from .recorder import record
-from .request import Request
-from .ring import Entry
+from .recorder import SilentlyPassed, recorder
+from .request import Check, Request
+from .ring import Slot
 
-NO_SLOTS = "calls in further CUDA graphs, because the memory for their records is full"
+NO_ROOM = "calls during a CUDA graph capture, because the memory for their records is full or was not made before it"
 OLD_CAPTURE = "calls captured in a CUDA graph before torch 2.4, and their replays"
+ROCM_CAPTURE = "calls captured in a graph on ROCm, where a kernel may not assert"
+
+# On ROCm, torch defines a kernel's assert as nothing, or in recent releases as an abort of the whole process.
+_CAN_ASSERT = BUILD.backend is not Backend.ROCM
 _CPU = torch.device("cpu")
 _site_text = functools.lru_cache(maxsize=4096)(str)
 
 
-def enforce(policy: Policy, requests: Sequence[Request], cpu_error: Exception | None = None) -> list[Entry]:
+def enforce(policy: Policy, requests: Sequence[Request], cpu_error: Exception | None = None) -> list[Slot]:
     """Raise InvalidInputError for the first violated condition, or return the records that nothing waited for.
 
     The caller has paused the guard. However many the requests, this waits at most once if all is well.
-    It is one long function because every guarded call runs it, and each further call would show in the cost.
     """
-    records: list[Entry] = []
-    to_read: list[tuple[Request, Condition]] = []
+    slots: list[Slot] = []
+    to_read: list[Check] = []
     try:
         for request in requests:
-            rule, op_path, args, kwargs, traced, _ = request
-            for condition in rule.definition(*args, **kwargs):
-                values = condition.values
-                shape, on_gpu = values.shape, values.is_cuda
-                if 0 in shape:
-                    continue
-                capturing = on_gpu and internals.cuda.stream_is_capturing()
-                is_silent = rule.keeps_its_wait or not condition.has_assert
-                if not capturing and (policy.wait or not on_gpu or (is_silent and not traced)):
-                    to_read.append((request, condition))
-                    continue
-                if not (postmortem.is_armed or postmortem.arm()):
-                    policy.tell_unchecked(OLD_CAPTURE)
-                    continue
-                passed_shape = request.passed_shape(condition) if traced or rule.reshaped else None
-                if entry := record(op_path, condition, shape, passed_shape, capture(traced), capturing):
-                    records.append(entry)
-                else:
-                    policy.tell_unchecked(NO_SLOTS)
-                # Inductor's kernels count negative indices from the end, and check nothing but indices.
-                if is_silent or (traced and condition.low >= 0):
-                    _assert_on_device(condition)
+            for check in request.checks():
+                if _is_read_now(policy, check):
+                    to_read.append(check)
+                elif slot := _record(policy, check):
+                    slots.append(slot)
         found = _read(policy, to_read) if to_read else None
     except Exception as error:
         _could_not_screen(policy, requests[0], error)
-        return records
+        return slots
     if found:
         from .refusing import refuse_the_first
 
-        refuse_the_first(policy, found, cpu_error, records)
-    return records
+        refuse_the_first(policy, found, cpu_error, slots)
+    return slots
 
 
-def _read(policy: Policy, to_read: list[tuple[Request, Condition]]) -> list[tuple[Request, Condition]]:
-    for (rule, _, _, _, traced, _), condition in to_read:
-        if condition.values.is_cuda or condition.values.device != _CPU:
-            site = next(iter(Origin((), (), traced=traced).sites()), None) if traced else None
-            policy.count_wait(rule.name, _site_text(site or stack.site()))
-            if device.waits_are_reported():
-                with device.waits_allowed():
-                    return suspects(to_read)
-            break
-    return suspects(to_read)
+def _is_read_now(policy: Policy, check: Check) -> bool:
+    if not check.condition.values.is_cuda:
+        return True
+    if captures.any_underway() or internals.cuda.stream_is_capturing():
+        return False
+    # A fused kernel is given an assert of ours instead.
+    return policy.wait or not _CAN_ASSERT or not (check.kernel_asserts or check.request.traced)
+
+
+def _record(policy: Policy, check: Check) -> Slot | None:
+    if not HAS_DISPATCHER_HOOKS:
+        policy.tell_unchecked(OLD_CAPTURE)
+        return None
+    if not _CAN_ASSERT:
+        policy.tell_unchecked(ROCM_CAPTURE)
+    postmortem.arm()
+    traced = check.request.traced
+    slot = recorder.record(check, origin.capture(traced), is_captured=internals.cuda.stream_is_capturing())
+    if slot is None:
+        policy.tell_unchecked(NO_ROOM)
+    # Inductor's kernels count negative indices from the end, and check nothing but indices.
+    if not check.kernel_asserts or (traced and check.condition.low >= 0):
+        _assert_on_device(check.condition)
+    return slot
+
+
+def _read(policy: Policy, checks: list[Check]) -> list[Check]:
+    waiting = next((check.request for check in checks if check.condition.values.device != _CPU), None)
+    if waiting is None:
+        return suspects(checks)
+    traced_sites = waiting.traced.sites() if waiting.traced else ()
+    policy.count_wait(waiting.rule.name, _site_text(traced_sites[0] if traced_sites else stack.site()))
+    if not device.waits_are_reported():
+        return suspects(checks)
+    with device.waits_allowed():
+        return suspects(checks)
 
 
 def _assert_on_device(condition: Condition) -> None:
@@ -97,14 +110,15 @@ def _assert_on_device(condition: Condition) -> None:
 
 
 def _could_not_screen(policy: Policy, request: Request, error: Exception) -> None:
-    if isinstance(error, recorder.SilentlyPassed):
-        raise KernelError(kernel_errors.bad_record(error.finding, dead=False)) from None
+    if isinstance(error, SilentlyPassed):
+        raise postmortem.silent_pass(error.finding) from None
     if isinstance(error, GuardError) or faults.is_interruption(error):
         raise error
     if device.is_kernel_failure(error):
         op = request.invocation().op_name(origin.capture_whole(request.traced))
         raise postmortem.earlier_error(op, error) from error
-    if device.is_out_of_memory(error) or isinstance(error, NotImplementedError) or "not implemented for" in str(error):
+    lacks_a_kernel = isinstance(error, NotImplementedError) or "not implemented for" in str(error)
+    if lacks_a_kernel or device.is_out_of_memory(error) or device.is_broken_capture(error):
         # The call itself may be fine, and otherwise torch will say so.
         policy.count_unchecked(f"{request.rule.name} calls whose check could not run ({type(error).__name__})")
     else:

@@ -9,10 +9,10 @@ from ..runtime.calls import Args, Call, Handler, Options, current_policy
 from ..state import policy
 from ..state.faults import is_interruption
 from ..state.policy import Policy
-from . import postmortem
 from .enforcing import enforce
-from .recorder import withdraw
+from .postmortem import postmortem
 from .request import Request
+from .ring import withdraw
 from .value_rule import ValueRule
 
 

@@ -1,142 +1,111 @@
-"""Explaining a lost context from the records, once, wherever the failure first shows."""
+"""Explaining from the records why a context was lost, or that a kernel ran on bad data and did not notice."""
 
 from __future__ import annotations
 
-import atexit
-import sys
-import threading
 import time
-from typing import Any, Callable
+from typing import Iterable
 
 import torch
-import wrapt
 
 from ..errors import KernelError
-from ..explain import kernel_errors
-from ..runtime import abort, device, internals
-from ..runtime.installed import HAS_DISPATCHER_HOOKS
+from ..explain import kernel_errors, notes
+from ..explain.finding import Finding
+from ..runtime import device, internals
+from ..runtime.endings import endings
 from ..state import policy
 from ..state.faults import attempt, unless_it_fails
 from ..state.log import logger
-from . import recorder
+from . import records
+from .recorder import recorder
 
 _SECONDS_TO_FINISH_AT_EXIT = 5  # polled, because a stuck collective must not keep the process from ending
 
-is_armed = False
-_has_explained = False
-_lock = threading.RLock()
 
+class Postmortem:
+    """It keeps each explanation until someone is known to have seen it: the program may swallow any error."""
 
-def explanation(error: BaseException) -> str | None:
-    """For a CUDA error. None if nothing was recorded, or the context has survived, so that no assert has failed."""
-    with _lock, policy.own_work(), internals.modes.unobserved():
-        if not is_armed or not any(device.is_dead(torch.device("cuda", index)) for index in _devices()):
+    def __init__(self) -> None:
+        self._is_armed = False
+        self._of_lost_context: str | None = None
+        self._of_silent_pass: str | None = None  # the first
+        self._shown: set[str] = set()
+
+    def arm(self) -> None:
+        """Called before each record that nothing waits for. It stays armed, since a CUDA graph goes on recording."""
+        if not self._is_armed:
+            self._is_armed = True
+            from ..explain import invalid_input  # noqa: F401  an abort is no time to import
+
+            endings.listen_to_the_end()
+
+    def explain_error(self, error: BaseException) -> str | None:
+        """None if nothing was recorded, or the context has survived, so that no assert has failed."""
+        raw = next(filter(kernel_errors.is_raw, notes.chain_of(error)), None) if self._is_armed else None
+        if raw is None:
             return None
-        if _has_explained:
-            return kernel_errors.already_explained(error)
-        return _from_records(dead=True) or _given(kernel_errors.all_records_valid(error))
+        with policy.own_work(), internals.modes.unobserved():
+            if not any(device.is_dead(torch.device("cuda", index)) for index in recorder.devices()):
+                return None
+            self._blame_a_record()
+        self._of_lost_context = self._of_lost_context or _logged(kernel_errors.all_records_valid(raw))
+        return self._of_lost_context
+
+    def kernel_error(self, error: BaseException) -> KernelError | None:
+        """The error to raise in place of a raw one, if the records explain it."""
+        text = attempt(lambda: self.explain_error(error)) if kernel_errors.is_raw(error) else None
+        return KernelError(text) if text else None
+
+    def earlier_error(self, op: str, error: BaseException, gpu: torch.device = device.CURRENT) -> KernelError:
+        """For an error that the guard met before or during `op`."""
+        return self.kernel_error(error) or kernel_errors.earlier_error(op, error, device.is_dead(gpu))
+
+    def silent_pass(self, finding: Finding) -> KernelError:
+        text = _logged(kernel_errors.bad_record(finding, dead=False))
+        self._of_silent_pass = self._of_silent_pass or text
+        return KernelError(text)
+
+    def examine_at_abort(self) -> None:
+        """On the aborting thread, where a CUDA call could hang. A bad record that has arrived is proof enough."""
+        self._blame_a_record()
+
+    def examine_at_exit(self) -> None:
+        if device.is_capturing():
+            return
+        failure = unless_it_fails(_let_the_devices_finish)
+        if failure is not None:
+            self.explain_error(failure)
+        elif finding := records.first_narrowed(recorder.slots()):
+            self.silent_pass(finding)
+
+    def mark_as_shown(self, printed: Iterable[str]) -> None:
+        self._shown.update(text for said in printed for text in self._explanations() if text in said)
+
+    def take_unshown(self) -> list[str]:
+        unshown = [text for text in self._explanations() if text not in self._shown]
+        self._shown.update(unshown)
+        return unshown
+
+    def _explanations(self) -> list[str]:
+        return [text for text in (self._of_silent_pass, self._of_lost_context) if text]
+
+    def _blame_a_record(self) -> None:
+        """The oldest bad record is the culprit: a later one may hold what the culprit's kernel left unwritten."""
+        if self._of_lost_context is None:
+            finding = next(filter(None, map(records.finding_in, recorder.slots())), None)
+            if finding is not None:
+                self._of_lost_context = _logged(kernel_errors.bad_record(finding, dead=True))
 
 
-def kernel_error(error: BaseException) -> KernelError | None:
-    text = attempt(lambda: explanation(error)) if kernel_errors.is_raw(error) else None
-    return KernelError(text) if text else None
-
-
-def earlier_error(op: str, error: BaseException, gpu: torch.device = device.CURRENT) -> KernelError:
-    """For an error that the guard met before or during `op`."""
-    return kernel_error(error) or kernel_errors.earlier_error(op, error, device.is_dead(gpu))
-
-
-def annotate(error: BaseException) -> None:
-    """Put the explanation in the note of a raw error, which keeps its type."""
-    if kernel_errors.is_raw(error):
-        kernel_errors.annotate(error, None if _has_explained else attempt(lambda: explanation(error)))
-
-
-def _devices() -> set[int]:
-    return {*recorder.rings, *recorder.kept}
-
-
-def _from_records(dead: bool) -> str | None:
-    """The oldest bad record is the culprit: a later one may hold what the culprit's kernel left unwritten."""
-    for entry in recorder.all_entries():
-        if finding := recorder.finding_in(entry):
-            return _given(kernel_errors.bad_record(finding, dead))
-    return None
-
-
-def _given(text: str) -> str:
-    global _has_explained
-    _has_explained = True
+def _logged(text: str) -> str:
     logger.info("%s", text)
     return text
 
 
-def _say(find: Callable[[], str | None]) -> None:
-    with _lock:
-        text = None if _has_explained else attempt(find)
-    if text:
-        print(f"torchguard.KernelError: {text}", file=sys.stderr, flush=True)
+def _let_the_devices_finish() -> None:
+    deadline = time.monotonic() + _SECONDS_TO_FINISH_AT_EXIT
+    for index in recorder.devices():
+        while not torch.cuda.current_stream(index).query() and time.monotonic() < deadline:
+            time.sleep(0.001)
 
 
-def _say_if_raw(error: BaseException | None) -> None:
-    """A framework may have wrapped the error in one of its own."""
-    seen = set()
-    while error is not None and id(error) not in seen and not kernel_errors.is_raw(error):
-        seen.add(id(error))
-        error = error.__cause__ or error.__context__
-    if (raw := error) is not None and kernel_errors.is_raw(raw):
-        _say(lambda: explanation(raw))
-
-
-def _after_excepthook(hook: Callable[..., Any], instance: Any, args: Any, kwargs: Any) -> None:
-    try:
-        hook(*args, **kwargs)
-    finally:
-        _say_if_raw(args[1] if len(args) == 3 else args[0].exc_value)
-
-
-def _before_abort() -> None:
-    """On the aborting thread, where a CUDA call could hang. A bad record that has arrived is evidence enough."""
-    with policy.own_work():
-        _say(lambda: _from_records(dead=True))
-
-
-def _at_exit() -> None:
-    def finish() -> None:
-        deadline = time.monotonic() + _SECONDS_TO_FINISH_AT_EXIT
-        for index in _devices():
-            while not torch.cuda.current_stream(index).query() and time.monotonic() < deadline:
-                time.sleep(0.001)
-
-    try:
-        with policy.own_work():
-            failure = unless_it_fails(finish)
-            _say(lambda: explanation(failure) if failure else _silent_fault())
-    finally:
-        abort.stop_listening()
-
-
-def _silent_fault() -> str | None:
-    """With the device alive, only an index that a kernel cut to 32 bits can be bad."""
-    finding = recorder.first_narrowed(recorder.all_entries())
-    return _given(kernel_errors.bad_record(finding, dead=False)) if finding else None
-
-
-def arm() -> bool:
-    """Called before the first record that nothing waits for. It stays armed, since a CUDA graph goes on recording."""
-    global is_armed
-    with _lock:
-        if is_armed or not HAS_DISPATCHER_HOOKS:
-            return is_armed
-        is_armed = True
-        from ..explain import invalid_input  # noqa: F401  an abort is no time to import
-
-        wrapt.wrap_function_wrapper(sys, "excepthook", _after_excepthook)
-        wrapt.wrap_function_wrapper(threading, "excepthook", _after_excepthook)
-        atexit.register(_at_exit)
-        abort.listen(_before_abort)
-        shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-        if shell is not None:
-            shell.events.register("post_run_cell", lambda result: _say_if_raw(result and result.error_in_exec))
-        return True
+postmortem = Postmortem()

@@ -13,21 +13,17 @@ from ..state import faults
 from ..state.log import logger
 from ..state.policy import Policy
 from . import findings
-from .conditions import Condition
-from .recorder import withdraw
-from .request import Request
-from .ring import Entry
+from .request import Check
+from .ring import Slot, withdraw
 from .survey import take_survey
 
 
-def refuse_the_first(
-    policy: Policy, found: list[tuple[Request, Condition]], cpu_error: Exception | None, records: list[Entry]
-) -> None:
-    for request, condition in found:
-        refusal = _refusal(request, condition, cpu_error)
+def refuse_the_first(policy: Policy, found: list[Check], cpu_error: Exception | None, slots: list[Slot]) -> None:
+    for check in found:
+        refusal = _refusal(check, cpu_error)
         if refusal is not None:
-            withdraw(records)
-            policy.count_error(request.rule.name)
+            withdraw(slots)
+            policy.count_error(check.request.rule.name)
             logger.info("%s", str(refusal))
             tracebacks.prepare_to_raise()
             try:
@@ -36,15 +32,14 @@ def refuse_the_first(
                 del refusal  # a cycle through this frame would keep the batch alive after the handler ends
 
 
-def _refusal(request: Request, condition: Condition, cpu_error: Exception | None) -> InvalidInputError | None:
+def _refusal(check: Check, cpu_error: Exception | None) -> InvalidInputError | None:
     """None if a full count finds the condition met."""
+    request, condition = check
     with device.waits_allowed(), internals.modes.no_torch_function():
         survey = faults.attempt(lambda: take_survey(condition))
         if survey is not None and not survey.count:
             return None
-        passed_shape = request.passed_shape(condition) if request.traced else None
-        called_from = origin.capture_whole(request.traced)
-        finding = findings.of_live_call(request.op_path, condition, survey, passed_shape, called_from)
+        finding = findings.of_live_call(check, survey, origin.capture_whole(request.traced))
         is_index_error = isinstance(cpu_error, IndexError) if cpu_error else condition.index_error
         if callable(is_index_error):
             is_index_error = bool(

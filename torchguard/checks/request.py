@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Iterator, NamedTuple
 
 import torch
 
@@ -27,10 +27,19 @@ class Request(NamedTuple):
     def invocation(self) -> Invocation:
         return Invocation(self.op_path, self.rule.argument_names, self.args, self.kwargs)
 
-    def passed_shape(self, condition: Condition) -> torch.Size | None:
+    def checks(self) -> Iterator[Check]:
+        for condition in self.rule.definition(*self.args, **self.kwargs):
+            if condition.values.numel():
+                yield Check(self, condition)
+
+    def passed_shape(self, condition: Condition, has_failed: bool = False) -> torch.Size:
+        """Of the argument as the program passed it. Until a call has failed, only the ops that need it look."""
+        values = condition.values
         if self.passed_shapes is not None:
-            return self.passed_shapes.get(id(condition.values), condition.values.shape)
-        return spelling.shape_as_passed(condition.argument, condition.values) if self.rule.reshaped else None
+            return self.passed_shapes.get(id(values), values.shape)
+        if has_failed or self.rule.reshaped:
+            return spelling.shape_as_passed(condition.argument, values, may_search_the_caller=has_failed)
+        return values.shape
 
 
 class Check(NamedTuple):
@@ -38,3 +47,8 @@ class Check(NamedTuple):
 
     request: Request
     condition: Condition
+
+    @property
+    def kernel_asserts(self) -> bool:
+        """Whether the GPU's kernel stops at every value that violates the condition."""
+        return self.condition.has_assert and not self.request.rule.keeps_its_wait

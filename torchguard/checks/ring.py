@@ -8,25 +8,25 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
 import threading
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable, Iterable, NamedTuple
 
 import torch
 
-from ..runtime import device
+from ..runtime import device, internals
 
 WORD = 8  # bytes
 SEGMENTS = 16
 SEGMENT_WORDS = (2 << 20) // WORD
-NOTES_PER_SEGMENT = 512  # bounds the Python objects, which outweigh small copies
-KEPT_WORDS = (16 << 20) // WORD
-MOST_KEPT_NOTES = 1 << 14
-_STAMP = -0x5A5A5A5A5A5A5A5B
-_new = tuple.__new__  # three times as fast as calling a NamedTuple
+SLOTS_PER_SEGMENT = 512  # bounds the Python objects, which outweigh small copies
+GRAPH_WORDS = (16 << 20) // WORD
+MOST_GRAPH_SLOTS = 1 << 14
+_STAMP = -0x63C48E1A2DB07959  # arbitrary, and unlike the patterns that fill unused memory
 
 
-class Entry(NamedTuple):
-    note: Any  # None for a copy that needs no reading
+class Slot(NamedTuple):
+    record: Any  # None for a copy that is read at once, or was withdrawn
     store: Store
     first: int  # word
     last: int
@@ -34,90 +34,103 @@ class Entry(NamedTuple):
     dtype: torch.dtype
 
     def has_arrived(self) -> bool:
-        return self.store.words[self.first] != _STAMP != self.store.words[self.last]
+        return self.store.words[self.first] != _STAMP and self.store.words[self.last] != _STAMP
 
     def read(self) -> torch.Tensor:
         return self.store.memory[self.first : self.last + 1].view(self.dtype)[: self.shape.numel()].view(self.shape)
 
 
+class _Layout(NamedTuple):
+    """How tensors of one shape and dtype lie in a store."""
+
+    words: int
+    elements_per_word: int
+    strides: tuple[int, ...]
+    cursor: torch.Tensor  # moving one tensor along costs less than making a view for each copy
+
+
 class Store:
     """Hands out slots from `_free` up to `_end`."""
 
-    def __init__(self, words: int, first_end: int, most_notes: int) -> None:
-        with torch.inference_mode(False):  # or only inference mode could write to it
+    def __init__(self, words: int, first_end: int, most_slots: int) -> None:
+        with torch.inference_mode(False), internals.modes.unobserved():  # or only inference mode could write to it
             self.memory = torch.empty(words, dtype=torch.int64, device="cpu", pin_memory=True)
         # Freeing it after the context is lost would abort the process, at the interpreter's exit too.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.memory))
         raw = (ctypes.c_char * (words * WORD)).from_address(self.memory.data_ptr())
         self.words = memoryview(raw).cast("B").cast("q")
-        self._segments: list[list[Entry]] = [[]]  # oldest first
-        self._retired: list[Entry] = []
-        self._free, self._end, self.most_notes = 0, first_end, most_notes
+        self.most_slots = most_slots  # in a segment
+        self._segments: list[list[Slot]] = [[]]  # oldest first
+        self._retired: list[Slot] = []
+        self._free, self._end = 0, first_end
         self._lock = threading.Lock()
-        self._layout = functools.lru_cache(maxsize=1024)(self._lay_out)
+        self._layout_of = functools.lru_cache(maxsize=1024)(self._lay_out)
 
-    def add(self, tensor: torch.Tensor, shape: torch.Size, note: Any) -> Entry | None:
+    def add(self, tensor: torch.Tensor, record: Any) -> Slot | None:
         """Queue the copy. None if there is no room."""
-        dtype = tensor.dtype
-        words, per_word, strides, cursor = self._layout(shape, dtype)
+        shape, dtype = tensor.shape, tensor.dtype
+        layout = self._layout_of(shape, dtype)
         with self._lock:
-            first, segment = self._free, self._segments[-1]
-            if first + words > self._end or len(segment) >= self.most_notes:
-                if not self._make_room():
-                    return None
-                first, segment = self._free, self._segments[-1]
-            last = first + words - 1
+            is_full = self._free + layout.words > self._end or len(self._segments[-1]) >= self.most_slots
+            if is_full and not self._make_room():
+                return None
+            first, last = self._free, self._free + layout.words - 1
             self.words[first] = self.words[last] = _STAMP
-            # Moving one tensor along costs less than making a view for each copy.
-            cursor.as_strided_(shape, strides, first * per_word).copy_(tensor, True)
+            layout.cursor.as_strided_(shape, layout.strides, first * layout.elements_per_word)
+            layout.cursor.copy_(tensor, non_blocking=True)
             self._free = last + 1
-            entry = _new(Entry, (note, self, first, last, shape, dtype))
-            segment.append(entry)
+            slot = Slot(record, self, first, last, shape, dtype)
+            self._segments[-1].append(slot)
             if self._retired:  # one freed for each one made, so that the garbage collector is never prompted to run
                 self._retired.pop()
-        return entry
+        return slot
 
-    def withdraw(self, entry: Entry) -> None:
+    def withdraw(self, slot: Slot) -> None:
         with self._lock:
             for segment in self._segments:
-                segment[:] = [each._replace(note=None) if each is entry else each for each in segment]
+                segment[:] = [other._replace(record=None) if other is slot else other for other in segment]
 
-    def entries(self) -> list[Entry]:
-        return [entry for segment in self._segments[:] for entry in segment]
+    def slots(self) -> list[Slot]:
+        return [slot for segment in self._segments[:] for slot in segment]
 
-    def _lay_out(self, shape: torch.Size, dtype: torch.dtype) -> tuple[int, int, tuple[int, ...], torch.Tensor]:
+    def is_short_of_room(self) -> bool:
+        """If so, it should get only digests, of which it can take many more."""
+        return False
+
+    def _lay_out(self, shape: torch.Size, dtype: torch.dtype) -> _Layout:
         like = torch.empty(shape, dtype=dtype, device="meta")
         with torch.inference_mode(False):
             cursor = torch.empty(0, dtype=dtype, device="cpu").set_(self.memory.untyped_storage())
-        return -(-like.numel() * like.element_size() // WORD), WORD // like.element_size(), like.stride(), cursor
+        words = math.ceil(like.numel() * like.element_size() / WORD)
+        return _Layout(words, WORD // like.element_size(), like.stride(), cursor)
 
     def _make_room(self) -> bool:
         return False
 
 
-class Kept(Store):
+class GraphStore(Store):
     """Its slots are never reused, because a CUDA graph writes to them at every replay."""
 
     def __init__(self) -> None:
-        super().__init__(KEPT_WORDS, KEPT_WORDS, MOST_KEPT_NOTES)
+        super().__init__(GRAPH_WORDS, GRAPH_WORDS, MOST_GRAPH_SLOTS)
 
-    def is_half_full(self) -> bool:
-        return self._free > KEPT_WORDS // 2
+    def is_short_of_room(self) -> bool:
+        return self._free > GRAPH_WORDS // 2
 
 
 class Ring(Store):
-    """Reused a segment at a time. `retire` reads a segment's entries before anything overwrites them."""
+    """Reused a segment at a time. `retire` reads a segment's slots before anything overwrites them."""
 
-    def __init__(self, index: int, retire: Callable[[list[Entry]], None]) -> None:
-        super().__init__(SEGMENTS * SEGMENT_WORDS, SEGMENT_WORDS, NOTES_PER_SEGMENT)
-        self._index, self._retire = index, retire
+    def __init__(self, device_index: int, retire: Callable[[list[Slot]], None]) -> None:
+        super().__init__(SEGMENTS * SEGMENT_WORDS, SEGMENT_WORDS, SLOTS_PER_SEGMENT)
+        self._device_index, self._retire = device_index, retire
         self._segments = [[] for _ in range(SEGMENTS)]
 
     def _make_room(self) -> bool:
         oldest, following = self._segments[:2]
-        if oldest:
-            # A copy arrives just before its op runs, so the arrival of later ones shows that the op has passed.
-            self._hold_back_for(oldest + following[:1])
+        # A copy arrives just before its op runs, so the arrival of later ones shows that the op has passed.
+        if oldest and not self._hold_back_for(oldest + following[:1]):
+            return False
         self._segments, self._retired = [*self._segments[1:], []], oldest[:]
         self._free = self._end % (SEGMENTS * SEGMENT_WORDS)
         self._end = self._free + SEGMENT_WORDS
@@ -125,11 +138,23 @@ class Ring(Store):
             self._retire(oldest)
         return True
 
-    def _hold_back_for(self, entries: list[Entry]) -> None:
-        """Only a host that is a whole ring ahead waits. The other streams are left alone if that is enough."""
-        words = self.words
-        for wait in (lambda index: torch.cuda.current_stream(index).synchronize(), torch.cuda.synchronize):
-            if _STAMP not in [words[entry.last] for entry in entries]:
-                return
-            with device.waits_allowed():
-                wait(self._index)
+    def _hold_back_for(self, slots: list[Slot]) -> bool:
+        """Only a host that is a whole ring ahead waits. False if it would have to, and a capture forbids that."""
+        if self._have_arrived(slots):
+            return True
+        if device.is_capturing():
+            return False
+        with device.waits_allowed():
+            torch.cuda.current_stream(self._device_index).synchronize()
+            if not self._have_arrived(slots):  # the other streams are left alone if that was enough
+                torch.cuda.synchronize(self._device_index)
+        return True
+
+    def _have_arrived(self, slots: list[Slot]) -> bool:
+        return _STAMP not in [self.words[slot.last] for slot in slots]
+
+
+def withdraw(slots: Iterable[Slot]) -> None:
+    """Their op never ran, so they cannot be to blame for anything."""
+    for slot in slots:
+        slot.store.withdraw(slot)

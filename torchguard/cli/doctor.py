@@ -10,9 +10,9 @@ from typing import Any, Iterator, NamedTuple
 
 from ..reroute import limits, table
 from ..runtime.releases import dotted, parse_build
+from ..state.flags import RUN_VARIABLE
 from . import diagnosis, examination
 from .diagnosis import Facts, Problem
-from .run import SETTINGS_VARIABLE
 from .verification import Verdict, verify
 
 _SLOWEST_IMPORT_SECONDS = 120
@@ -26,7 +26,7 @@ class _Outcome(NamedTuple):
 
 def _examine(timeout: float, *arguments: str) -> _Outcome:
     # Unguarded, or a fallback would hide a broken solver.
-    environment = {name: value for name, value in os.environ.items() if name not in ("TORCHGUARD", SETTINGS_VARIABLE)}
+    environment = {name: value for name, value in os.environ.items() if name not in ("TORCHGUARD", RUN_VARIABLE)}
     command = [sys.executable, "-m", examination.__name__, *arguments]
     try:
         finished = subprocess.run(command, capture_output=True, env=environment, timeout=timeout)

@@ -7,6 +7,7 @@ import os
 import sys
 from typing import Sequence
 
+from ..state.flags import RunOptions
 from ..version import __version__
 from . import reporting, run
 
@@ -74,9 +75,18 @@ def _run(options: argparse.Namespace) -> int:
             check_names(skip)
         except ValueError as error:
             return _refuse(str(error))
-    guarding = options.strict, options.locate, options.wait, options.finite, skip
+    run_options = RunOptions(
+        strict=options.strict,
+        locate=options.locate,
+        wait=options.wait,
+        finite=options.finite,
+        skip=skip,
+        report=options.report,
+        report_file=report_file,
+        first_process=os.getpid(),
+    )
     try:
-        return run.run(command, run.Settings(*guarding, options.report, report_file, os.getpid()))
+        return run.run(command, run_options)
     except OSError as error:
         return _refuse(f"cannot start {target[0]!r}: {error.strerror}")
 

@@ -2,27 +2,16 @@
 
 from __future__ import annotations
 
-import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
-from typing import NamedTuple, Sequence
+from typing import Sequence
 
-SETTINGS_VARIABLE = "_TORCHGUARD_RUN"
+from ..state.flags import RUN_VARIABLE, RunOptions
+
 _STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
-
-
-class Settings(NamedTuple):
-    strict: bool
-    locate: bool
-    wait: bool
-    finite: str | None
-    skip: Sequence[str]
-    report: bool
-    report_file: str | None
-    first_process: int
 
 
 def command_for(target: Sequence[str]) -> list[str] | None:
@@ -43,11 +32,13 @@ def _is_another_program(path: str) -> bool:
     return is_binary or (start.startswith(b"#!") and b"python" not in start)
 
 
-def run(command: Sequence[str], settings: Settings) -> int:
+def run(command: Sequence[str], options: RunOptions) -> int:
     path = os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")]))
-    environment = {**os.environ, "PYTHONPATH": path, SETTINGS_VARIABLE: json.dumps(settings)}
+    environment = {**os.environ, "PYTHONPATH": path, RUN_VARIABLE: options.as_variable()}
     environment.pop("TORCHGUARD", None)  # it would replace these settings when the script imports torchguard
     if os.name != "nt":  # there, exec starts a second process and returns to the shell at once
+        for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):  # an ignored signal would stay so after exec
+            signal.signal(ignored_by_python, signal.SIG_DFL)
         os.execve(command[0], list(command), environment)
     return wait_for(command, environment)
 

@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, Sequence
 
 from ..reroute.limits import Example, Limit
-from .run import SETTINGS_VARIABLE
+from ..state.flags import RUN_VARIABLE
 
 _LANES = 4
 _CONTEXT_GIB = 1
@@ -104,7 +104,7 @@ def verdict_on(plain: Sequence[Trial], guarded: Sequence[Trial]) -> tuple[Verdic
 
 def verify(limits: Sequence[Limit], free_gib: float, timeout: float) -> list[dict[str, Any]]:
     """Rows run side by side, as far as the card's memory allows."""
-    for name in ("TORCHGUARD", SETTINGS_VARIABLE):
+    for name in ("TORCHGUARD", RUN_VARIABLE):
         os.environ.pop(name, None)
     context: Any = multiprocessing.get_context("forkserver" if os.name == "posix" else "spawn")
     context.set_forkserver_preload(["torch"])

@@ -8,8 +8,9 @@ from ..errors import GuardError, KernelError
 from ..runtime.device import is_kernel_failure
 from ..runtime.stack import Site
 from ..state.faults import attempt
+from . import notes
 from .finding import Finding
-from .text import add_note, compose, first_line, whereabouts
+from .text import compose, first_line, whereabouts
 
 _LAUNCH_LIMITS = (
     "A block may have 1,024 threads in all, and at most (1024, 1024, 64) along (x, y, z). "
@@ -23,7 +24,6 @@ _MEANINGS = (
     ("too many resources", "A launch asked for more registers or shared memory than a block has. Use fewer threads."),
     ("no kernel image|invalid device function", "The binary has no code for this GPU. Run `torchguard doctor`."),
     ("launch timed out", "A kernel ran longer than the display driver's watchdog allows."),
-    ("stream is capturing|during capture", "Something waited for the GPU, or did other illegal work, during capture."),
     (
         "cublas|cusolver|cudnn|magma",
         "A GPU library failed, often because of an earlier kernel's fault or an installation that does not suit "
@@ -31,7 +31,6 @@ _MEANINGS = (
     ),
 )
 _HOW_TO_LOCATE = "To find the launch, rerun with `torchguard run --locate`, or inside torchguard.guard(locate=True)."
-NOTE_PREFIX = "torchguard: "
 LAUNCHED = "launched a kernel that failed"
 
 
@@ -76,11 +75,11 @@ def is_raw(error: BaseException) -> bool:
     return is_kernel_failure(error) and not isinstance(error, GuardError)
 
 
-def annotate(error: BaseException, explanation: str | None = None) -> None:
-    """Explain a raw CUDA error in place, once, keeping its type."""
-    if is_raw(error) and not any(NOTE_PREFIX in text for text in (str(error), *getattr(error, "__notes__", ()))):
-        guess = compose(_meaning(error), "The line shown may be innocent: CUDA reports errors late.", _HOW_TO_LOCATE)
-        add_note(error, NOTE_PREFIX + (explanation or guess))
+def general_advice(error: BaseException) -> str | None:
+    """For a raw CUDA error that nothing else has explained."""
+    if not is_raw(error) or notes.own_notes(error) or notes.PREFIX in str(error):
+        return None
+    return compose(_meaning(error), "The line shown may be innocent: CUDA reports errors late.", _HOW_TO_LOCATE)
 
 
 def bad_record(finding: Finding, dead: bool) -> str:
@@ -101,7 +100,3 @@ def all_records_valid(error: BaseException) -> str:
         _outlook(dead=True),
         _HOW_TO_LOCATE,
     )
-
-
-def already_explained(error: BaseException) -> str:
-    return compose(f"the GPU failed earlier, as was explained then: {first_line(error)}", _outlook(dead=True))

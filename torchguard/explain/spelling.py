@@ -12,7 +12,6 @@ import torch
 
 from ..runtime import internals, stack
 from ..runtime.origin import Origin, line_at
-from ..runtime.tensors import tensors_in
 
 # Functions written in C++ leave no frame, so their names are looked for on the calling line.
 _REACHED_FROM = {
@@ -57,17 +56,26 @@ def _names_on_line(code: CodeType, offset: int) -> set[str]:
     return names
 
 
-def shape_as_passed(name: str, tensor: torch.Tensor) -> torch.Size:
+def shape_as_passed(name: str, tensor: torch.Tensor, may_search_the_caller: bool) -> torch.Size:
     """Of the running call's argument of this name, before `torch.nn.functional` or the op reshaped it into `tensor`."""
     frame = stack.functional_frame()
     if frame is None:
         return tensor.shape
-    variables = frame.f_locals
-    if frame.f_back and frame.f_code.co_name == "embedding_bag" and name == "input" and len(variables["offsets"]):
+    variables, caller = frame.f_locals, frame.f_back
+    if frame.f_code.co_name == "embedding_bag" and name == "input" and len(variables["offsets"]):
         # It overwrites a 2-D input with a flat view, so look for the original in the view's base and in the caller.
+        candidates = [internals.tensors.view_base(tensor)]
+        # Reading the variables of the program's own frame would keep its tensors alive until that frame ends.
+        if caller and (may_search_the_caller or stack.is_plumbing(caller.f_code.co_filename)):
+            candidates += caller.f_locals.values()
         shape = len(variables["offsets"]), tensor.numel() // len(variables["offsets"])
-        candidates = tensors_in([internals.tensors.view_base(tensor), *frame.f_back.f_locals.values()])
-        originals = (each for each in candidates if each.shape == shape and each.data_ptr() == tensor.data_ptr())
-        return next(originals, tensor).shape
+        for candidate in candidates:
+            if (
+                type(candidate) is torch.Tensor
+                and candidate.shape == shape
+                and candidate.data_ptr() == tensor.data_ptr()
+            ):
+                return torch.Size(shape)
+        return tensor.shape
     passed = variables.get(name)
     return passed.shape if isinstance(passed, torch.Tensor) and passed.numel() == tensor.numel() else tensor.shape

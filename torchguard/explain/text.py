@@ -55,10 +55,3 @@ def whereabouts(sites: Iterable[stack.Site] | None = None) -> list[Fact]:
     if ranks := job.rank_and_size():
         facts.append(("rank", "{} of {}".format(*ranks)))
     return facts
-
-
-def add_note(error: BaseException, note: str) -> None:
-    if hasattr(error, "add_note"):
-        error.add_note(note)
-    elif len(error.args) == 1 and isinstance(error.args[0], str):  # before Python 3.11
-        error.args = (f"{error.args[0]}\n{note}",)

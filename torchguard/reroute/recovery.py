@@ -6,7 +6,7 @@ from typing import Any, Callable
 
 import torch
 
-from ..checks import postmortem
+from ..checks.postmortem import postmortem
 from ..errors import GuardError
 from ..explain.invocation import Invocation
 from ..explain.text import first_line

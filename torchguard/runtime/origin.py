@@ -24,6 +24,9 @@ class Traced(NamedTuple):
     module_path: str
     module_class: str
 
+    def sites(self) -> list[Site]:
+        return [Site(file, line) for file, line in self.lines if not stack.is_plumbing(file)]
+
 
 class Origin(NamedTuple):
     calls: Sequence[tuple[CodeType, int]]  # with the offset of the running instruction; innermost first
@@ -33,9 +36,9 @@ class Origin(NamedTuple):
 
     def sites(self) -> list[Site]:
         """The lines outside torch, torchguard and the standard library, innermost first."""
-        traced = [Site(*line) for line in self.traced.lines] if self.traced else []
-        found = [*traced, *(Site(code.co_filename, line_at(code, offset)) for code, offset in self.calls)]
-        return [site for site in found if not stack.is_plumbing(site.file)]
+        called = [Site(code.co_filename, line_at(code, offset)) for code, offset in self.calls]
+        traced = self.traced.sites() if self.traced else []
+        return [*traced, *(site for site in called if not stack.is_plumbing(site.file))]
 
 
 def line_at(code: CodeType, offset: int) -> int:

@@ -1,0 +1,87 @@
+"""After a failure: the one place that learns that an error is leaving a block, or that the program is ending.
+
+The error keeps its type, `args` and text, which libraries match on. What the explainers know becomes its notes.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import Callable, Optional
+
+from .checks.postmortem import postmortem
+from .debug import INSTRUMENTS
+from .errors import GuardError
+from .explain import kernel_errors, notes, tracebacks
+from .runtime.endings import endings
+from .state import policy
+from .state.faults import attempt
+
+Explainer = Callable[[BaseException], Optional[str]]
+
+EXPLAINERS: list[Explainer] = [
+    postmortem.explain_error,
+    *(instrument.explain_error for instrument in INSTRUMENTS),
+    kernel_errors.general_advice,  # last, since it speaks only if no other has
+]
+
+
+def listen() -> None:
+    endings.listen(_Listener())
+
+
+def stop_listening() -> None:
+    endings.stop_listening()
+
+
+def explain(error: BaseException) -> None:
+    """An error may come here many times, as it leaves one block after another."""
+    if not isinstance(error, Exception):
+        return
+    tracebacks.trim(error)
+    with policy.own_work():
+        for explainer in EXPLAINERS:
+            attempt(functools.partial(_ask, explainer, error))
+
+
+def _ask(explainer: Explainer, error: BaseException) -> None:
+    text = explainer(error)
+    if text and not any(text in said for said in _texts_of(error)):
+        notes.add_note(error, notes.PREFIX + text)
+
+
+def _texts_of(error: BaseException) -> list[str]:
+    """What we have already said in this error, or in one behind it."""
+    links = list(notes.chain_of(error))
+    return [
+        *(str(link) for link in links if isinstance(link, GuardError)),
+        *(note for link in links for note in notes.own_notes(link)),
+    ]
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+class _Listener:
+    def before_traceback(self, error: BaseException) -> None:
+        explain(error)
+
+    def after_traceback(self, error: BaseException, had_notes: bool) -> None:
+        if not had_notes:
+            for link in notes.chain_of(error):
+                for note in notes.own_notes(link):
+                    _say(note)
+        postmortem.mark_as_shown(_texts_of(error))
+
+    def at_abort(self) -> None:
+        self._say_what_was_never_shown(postmortem.examine_at_abort)
+
+    def at_exit(self) -> None:
+        self._say_what_was_never_shown(postmortem.examine_at_exit)
+
+    def _say_what_was_never_shown(self, examine: Callable[[], None]) -> None:
+        with policy.own_work():
+            attempt(examine)
+        for text in postmortem.take_unshown():
+            _say(f"torchguard.KernelError: {text}")

@@ -1,0 +1,154 @@
+"""A record: what is copied of a condition's values, and all that it takes to explain them later."""
+
+from __future__ import annotations
+
+import math
+from typing import Iterable, NamedTuple
+
+import torch
+
+from ..explain.finding import Finding, Requirement, Survey
+from ..runtime.origin import Origin
+from ..runtime.tensors import Outline, compact, unravel, widened
+from . import findings
+from .conditions import Condition
+from .request import Check
+from .ring import Slot
+from .survey import take_survey
+
+SMALL = 1 << 16  # elements; up to here, copying a tensor whole costs less than reducing it
+_INT32 = 2**31
+
+
+class Record(NamedTuple):
+    """It holds no tensor and no frame."""
+
+    op_path: str
+    requirement: Requirement
+    shape: torch.Size  # of the values
+    passed_shape: torch.Size  # of the argument, before the op reshaped it
+    described: Outline  # the subject, or else the argument
+    has_subject: bool
+    digested_shape: torch.Size | None  # of values that were too many to copy
+    is_marked: bool
+    never_read: tuple[int, ...]
+    origin: Origin
+
+
+def make(check: Check, origin: Origin, must_be_small: bool) -> tuple[Record, torch.Tensor]:
+    """The record, and the tensor whose copy belongs to it."""
+    request, condition = check
+    values, marked = condition.values, condition.marked
+    to_copy = compact(values) if marked is None else values
+    digested_shape = to_copy.shape if must_be_small or to_copy.numel() > SMALL else None
+    if digested_shape is not None:
+        to_copy = _digest(condition, to_copy)
+    elif marked is not None:
+        to_copy = torch.stack([values.to(_widest(values)), marked.to(_widest(values))])
+    elif to_copy.element_size() < 4:  # so few bits could equal those of the slot's stamp
+        to_copy = widened(to_copy)
+    record = Record(
+        op_path=request.op_path,
+        requirement=condition.requirement,
+        shape=values.shape,
+        passed_shape=request.passed_shape(condition),
+        described=Outline.of(condition.described),
+        has_subject=condition.subject is not None,
+        digested_shape=digested_shape,
+        is_marked=marked is not None,
+        never_read=condition.never_read,
+        origin=origin,
+    )
+    return record, to_copy
+
+
+def _widest(values: torch.Tensor) -> torch.dtype:
+    return torch.float64 if values.is_floating_point() else torch.int64
+
+
+def _digest(condition: Condition, values: torch.Tensor) -> torch.Tensor:
+    """Two values, each followed by its flat position: the extremes, or a marked one and whether it is."""
+    if condition.marked is None:
+        flat = condition.without_ignored(values).reshape(-1)
+        parts = [*flat.min(0), *flat.max(0)]
+    else:
+        is_marked, at = condition.marked.reshape(-1).to(torch.uint8).max(0)
+        parts = [values.reshape(-1).gather(0, at), at, is_marked, at]
+    return torch.stack([part.to(_widest(values)) for part in parts])
+
+
+def finding_in(slot: Slot) -> Finding | None:
+    """Read a record, with CPU ops alone. None if it is valid, withdrawn, or never arrived."""
+    record: Record | None = slot.record
+    if record is None or not slot.has_arrived():
+        return None
+    if record.digested_shape is None:
+        condition = _condition_of_copy(record, slot.read())
+        values, survey = condition.values, take_survey(condition) if _is_violated(condition) else None
+    else:
+        values, survey = None, _survey_of_digest(record, slot.read())
+    if survey is None:
+        return None
+    return findings.assemble(
+        record.op_path,
+        record.requirement,
+        survey,
+        shape=record.shape,
+        passed_shape=record.passed_shape,
+        described=record.described,
+        has_subject=record.has_subject,
+        origin=record.origin,
+        values=values,
+    )
+
+
+def _condition_of_copy(record: Record, copy: torch.Tensor) -> Condition:
+    values, marked = (copy[0], copy[1].bool()) if record.is_marked else (copy.expand(record.shape), None)
+    required = record.requirement
+    condition = Condition(
+        required.kind, required.argument, values, low=required.low, high=required.high, ignore=required.ignore
+    )
+    if record.never_read:  # no assert came of these, so they must not take the blame for another
+        marked = condition.is_bad(values) if marked is None else marked
+        for position in record.never_read:
+            marked[position] = False
+    return condition._replace(marked=marked)
+
+
+def _is_violated(condition: Condition) -> bool:
+    return bool((condition.is_bad(compact(condition.values)) if condition.marked is None else condition.marked).any())
+
+
+def _survey_of_digest(record: Record, digest: torch.Tensor) -> Survey | None:
+    if record.is_marked:
+        value, at, is_marked, _ = digest.tolist()
+        bad = [(value, at)] if is_marked else []
+    else:
+        least, least_at, most, most_at = digest.tolist()
+        low, high = record.requirement.low, record.requirement.high
+        bad = [(value, at) for value, at in ((most, most_at), (least, least_at)) if not low <= value <= high]
+    bad = [(value, at) for value, at in bad if at not in record.never_read]
+    if not bad:
+        return None
+    value, at = bad[0]
+    finite = {value for value, _ in bad if math.isfinite(value)}
+    return Survey(
+        value=value,
+        position=unravel(int(at), record.digested_shape or ()),
+        count=None,
+        not_finite=sum(not math.isfinite(value) for value, _ in bad),
+        least=min(finite, default=math.inf),
+        most=max(finite, default=-math.inf),
+        distinct=finite,
+    )
+
+
+def first_narrowed(slots: Iterable[Slot]) -> Finding | None:
+    """The device has passed these, so they are valid, unless a kernel cut an index to 32 bits before its assert."""
+    wide = (slot for slot in slots if slot.record and slot.dtype is torch.int64 and not fits_32_bits(slot.read()))
+    return next(filter(None, map(finding_in, wide)), None)
+
+
+def fits_32_bits(values: torch.Tensor) -> bool:
+    least, most = torch.aminmax(values)
+    return least.item() > -_INT32 and most.item() < _INT32
