@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-SOURCE = Path(__file__).with_name("runtime.c")
+SOURCES = sorted(Path(__file__).with_name("runtime").glob("*.[ch]"))
 REPLACED = re.compile(r"(__cuda[A-Z]|cuda[A-Z]|cu[A-Z]|cublas[A-Z]|cusolverDn|cusparse[A-Z])\w*")
 
 
@@ -37,7 +37,8 @@ def library():
     cuda = re.search(r"^cuda\b.*= '(\d+)\.(\d+)", version, re.M)
     if not cuda:
         raise Unavailable("the stand-in needs a CUDA build of torch")
-    key = hashlib.sha256((SOURCE.read_text() + version + Path(__file__).read_text()).encode()).hexdigest()[:16]
+    recipe = version + "".join(path.read_text() for path in (*SOURCES, Path(__file__)))
+    key = hashlib.sha256(recipe.encode()).hexdigest()[:16]
     built = Path(tempfile.gettempdir(), f"drygpu-{os.getuid()}", key, "libcuda.so.1")
     if built.exists():
         return built
@@ -50,6 +51,7 @@ def library():
     flags += [f"-DCUDA_MAJOR={major}", f"-DCUDA_VERSION={1000 * major + 10 * minor}"]
     with tempfile.TemporaryDirectory(dir=built.parent) as scratch:
         Path(scratch, "no_ops.c").write_text(no_ops)
-        _output("gcc", *flags, SOURCE, f"{scratch}/no_ops.c", "-o", f"{scratch}/built", "-ldl", "-lpthread")
+        units = [path for path in SOURCES if path.suffix == ".c"]
+        _output("gcc", *flags, *units, f"{scratch}/no_ops.c", "-o", f"{scratch}/built", "-ldl", "-lpthread")
         os.replace(f"{scratch}/built", built)
     return built

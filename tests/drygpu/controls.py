@@ -6,12 +6,16 @@ import types
 
 import torch
 
+from . import unfinished
+
 COUNTERS = ("launches", "blocks", "refused", "stream_waits", "event_waits")
-SWITCHES = ("allocated", "poisoned", "lagging", "capturing", "doomed")
+SWITCHES = ("poisoned", "capturing")
+_IS_TORCH_1 = torch.__version__.startswith("1.")
 
 
 class State(ctypes.Structure):
     _fields_ = [(name, ctypes.c_int64) for name in COUNTERS + SWITCHES] + [("last_refused", ctypes.c_char * 1024)]
+    lagging = 1  # always; setting it changes nothing
 
 
 _runtime = ctypes.CDLL(None)
@@ -31,8 +35,10 @@ def _free_and_total_bytes(device=None):
     return free.value, total.value
 
 
-if torch.__version__.startswith("1.") and hasattr(torch.cuda, "mem_get_info"):  # statically linked too
+if _IS_TORCH_1 and hasattr(torch.cuda, "mem_get_info"):  # statically linked too
     torch.cuda.mem_get_info = _free_and_total_bytes
+if not _IS_TORCH_1:
+    unfinished.watch_captures()
 
 
 @contextlib.contextmanager
@@ -50,41 +56,53 @@ def measure():
         seen.peak_bytes = torch.cuda.max_memory_allocated() - held
 
 
+def catch_up():
+    """Let every stream of every device finish. It counts as no wait, and a failed assert arrives without raising."""
+    _runtime.drygpu_catch_up()
+
+
 @contextlib.contextmanager
-def _switched_on(name):
-    setattr(state, name, 1)
+def lagging():
+    """The device always lags, so this only catches up on exit."""
     try:
         yield
     finally:
-        setattr(state, name, 0)
-        _runtime.drygpu_catch_up()
+        catch_up()
 
 
-def lagging():
-    """Keep the device behind the host: events, copies to pinned memory and a failed assert arrive only with a wait."""
-    return _switched_on("lagging")
-
-
+@contextlib.contextmanager
 def capturing():
-    """Behave as during CUDA graph capture: every wait is an error."""
-    return _switched_on("capturing")
+    """Make every stream say that it is capturing, and every wait an error. A real capture forbids more."""
+    state.capturing = 1
+    try:
+        yield
+    finally:
+        state.capturing = 0
+        catch_up()
 
 
-fail_assert = _runtime.drygpu_fail_assert  # in stream order: no copy that is queued later runs
+def current_stream(device):
+    """The runtime's handle of torch's current stream. On torch 1.x there is only the default stream."""
+    return ctypes.c_void_p(None if _IS_TORCH_1 else torch._C._cuda_getCurrentRawStream(device))
+
+
+def fail_assert(device=None, stream=None):
+    """Queue a failed assert, by default on the current stream of the current device."""
+    device = torch.cuda.current_device() if device is None else device
+    _runtime.drygpu_fail_assert(device, current_stream(device) if stream is None else stream)
 
 
 def heal():
-    """Forget a device-side assert and any pending error, which no real device can."""
-    _runtime.drygpu_catch_up()
-    state.poisoned = state.doomed = 0
-    _runtime.cudaGetLastError()
+    """Forget failed asserts, pending errors and unfinished captures, which no real device can."""
+    _runtime.drygpu_heal()
+    unfinished.end_captures()
 
 
 class Dim3(ctypes.Structure):
     _fields_ = [(axis, ctypes.c_uint) for axis in "xyz"]
 
 
-launch = _runtime.cudaLaunchKernel  # (kernel, grid, block), unchecked
+launch = _runtime.drygpu_launch  # (kernel, grid, block), unchecked
 
 
 def launch_bad_kernel():

@@ -8,8 +8,8 @@ import warnings
 
 import torch
 
-from . import graphs
-from .controls import fail_assert, state
+from . import graphs, twins
+from .controls import fail_assert
 
 LARGEST_COMPUTED = 1 << 26  # elements; larger tensors are launched for, but hold no values
 CAN_COMPUTE = hasattr(getattr(torch, "library", None), "get_kernel")
@@ -26,7 +26,6 @@ _NEEDS_NO_VALUES = (
     "_pin",
     "_efficientzero",
 )
-_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU) if hasattr(torch._C, "DispatchKeySet") else None
 _thread = threading.local()
 _library = None
 _computing = False
@@ -37,8 +36,8 @@ def compute(on=True):
     """Give small CUDA tensors real values (torch 2.9 or later), or stop doing so.
 
     Each op still runs PyTorch's CUDA host code, and its result is then filled in by the CPU
-    kernel. Where the CPU kernel rejects what the CUDA host code accepted, the device is poisoned,
-    as by a device-side assert; call `heal()` to go on.
+    kernel. Where the CPU kernel rejects the values, a failed assert is queued on the op's stream;
+    call `heal()` to go on.
     """
     global _library, _computing
     _computing = on
@@ -47,7 +46,6 @@ def compute(on=True):
     torch.backends.cuda.enable_cudnn_sdp(False)
     if _library or not on:
         return
-    torch.cuda.CUDAGraph = graphs.CUDAGraph
     _library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # overriding a kernel warns
@@ -70,7 +68,7 @@ def solver_checks():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for name in ("any", "nonzero"):
-            library.impl(name, lambda tensor, name=name: getattr(tensor.cpu(), name)().cuda(), "CUDA")
+            library.impl(name, lambda tensor, name=name: getattr(tensor.cpu(), name)().to(tensor.device), "CUDA")
     try:
         yield
     finally:
@@ -117,86 +115,97 @@ def _small(value):
     return all(tensor.numel() <= LARGEST_COMPUTED for tensor in _tensors(value))
 
 
-def _is_plain_download(op, args):
-    """A byte-for-byte copy to the host, which the runtime performs and may delay."""
-    if op is not torch.ops.aten.copy_.default or args[0].is_cuda:
-        return False
-    return args[0].dtype == args[1].dtype and args[0].is_contiguous() and args[1].is_contiguous()
+def _as_launched(value):
+    """What a graph keeps of an argument: the address of device or pinned memory, and the value of anything else."""
+    if isinstance(value, (list, tuple)):
+        return [_as_launched(item) for item in value]
+    if isinstance(value, torch.Tensor) and not value.is_cuda and not value.is_pinned():
+        return value.clone()
+    return _on_host(value)
 
 
-def _reject_as_the_cuda_kernel_does(op, args):
-    """Where the CPU kernel's verdict depends on the processor."""
-    if op._opname in ("_embedding_bag", "_embedding_bag_forward_only") and (args[2][1:].diff() < 0).any():
-        raise RuntimeError("a bag ends before it begins")
+def _device_of(arguments):
+    """The index of the device that an op runs on."""
+    for tensor in _tensors(list(arguments.values())):
+        if tensor.is_cuda:
+            return tensor.get_device()
+    index = getattr(arguments.get("device"), "index", None)
+    return torch.cuda.current_device() if index is None else index
+
+
+class _Computation:
+    """The values of one call. It holds only aliases of device memory, so a graph keeps no tensor alive."""
+
+    def __init__(self, op, arguments, written, is_outermost):
+        self.op, self.arguments, self.written, self.is_outermost = op, arguments, written, is_outermost
+        self.inputs, self.outputs = None, []
+
+    def take_inputs(self, *_):
+        """Before the CUDA host code can change them."""
+        self.inputs = {**self.arguments, **{name: _copied(self.arguments[name]) for name in self.written}}
+
+    def fill_outputs(self, device, stream=None):
+        """Return the twin's result, or None if it has none."""
+        inputs, self.inputs = self.inputs, None
+        try:
+            if not _small(self.outputs):
+                raise twins.NoTwin
+            result = twins.run(self.op, inputs)
+        except twins.NoTwin:
+            uncomputed[self.op.name()] += 1
+            return None
+        except twins.FailedAssert:
+            if self.is_outermost:  # inner ops may be handed scratch tensors that hold no values
+                fail_assert(device, stream)
+            return None
+        for output, value in zip(self.outputs, _tensors([*(inputs[name] for name in self.written), result])):
+            if output.shape == value.shape:
+                output.copy_(value)
+        return result
 
 
 def _with_values(op, real):
     names = [argument.name for argument in op._schema.arguments]
-    written = [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
+    writable = [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
     takes_tensor = [str(argument.type) == "Tensor" for argument in op._schema.arguments]
-    sized_by_values = torch.Tag.dynamic_output_shape in op.tags and op._opname != "index" and not written
-
-    def twin(args, kwargs):
-        """Take the inputs before the CUDA host code can change them. Return the CPU call, and what it writes to."""
-        given = {**dict(zip(names, args)), **kwargs}
-        host = {name: _on_host(value) for name, value in given.items()}
-        host.update({name: _copied(host[name]) for name in written if name in host})
-        arguments = [host[name] for name in names[: len(args)]]
-
-        def call():
-            _reject_as_the_cuda_kernel_does(op, arguments)
-            return op.redispatch(_CPU, *arguments, **{name: host[name] for name in kwargs})
-
-        return call, [given.get(name) for name in written], [host.get(name) for name in written]
-
-    def fill(result, is_outermost, on_cpu, targets, values):
-        try:
-            if not _small(result):
-                raise NotImplementedError
-            expected = on_cpu()
-        except NotImplementedError:
-            uncomputed[op.name()] += 1
-            return result
-        except (IndexError, RuntimeError):
-            if is_outermost:  # inner ops may be handed scratch tensors that hold no values
-                fail_assert()
-            return result
-        if isinstance(result, bool):  # as from `equal`
-            return expected
-        for target, value in zip(_tensors([*targets, result]), _tensors([*values, expected])):
-            if target.shape == value.shape:
-                _on_host(target).copy_(value)
-        return result
+    sized_by_values = torch.Tag.dynamic_output_shape in op.tags and op._opname != "index" and not writable
+    is_copy = op is torch.ops.aten.copy_.default
 
     def kernel(keyset, *args, **kwargs):
         args = [_as_tensor(value, args) if wanted else value for value, wanted in zip(args, takes_tensor)]
-        depth = getattr(_thread, "depth", 0)
-        if _computing and graphs.capture is not None and _is_plain_download(op, args):
-            graphs.capture.append(lambda: real.call_boxed(keyset, *args, **kwargs))
-            return args[0]
-        if not _computing or _is_plain_download(op, args):
+        if not _computing or (is_copy and not args[0].is_cuda):  # the runtime performs a download, and delays it
             return real.call_boxed(keyset, *args, **kwargs)
         if not _small([*args, *kwargs.values()]):
             uncomputed[op.name()] += 1
             return real.call_boxed(keyset, *args, **kwargs)
-        on_cpu = twin(args, kwargs)
-        if (
-            sized_by_values and kwargs.get("output_size") is None
-        ):  # its CUDA code would read a count that no kernel wrote
-            return torch.utils._pytree.tree_map(torch.Tensor.cuda, on_cpu[0]())
+
+        given = {**dict(zip(names, args)), **kwargs}
+        device, depth = _device_of(given), getattr(_thread, "depth", 0)
+        is_captured = graphs.is_capturing(device)
+        on_host = {name: (_as_launched if is_captured else _on_host)(value) for name, value in given.items()}
+        if sized_by_values and kwargs.get("output_size") is None:
+            # Its CUDA code would read a count that no kernel wrote. The upload waits, as that read does.
+            result = twins.call_cpu_kernel(op, on_host)
+            return torch.utils._pytree.tree_map(lambda tensor: tensor.cuda(device), result)
+
+        written = [name for name in writable if name in given]
+        computation = _Computation(op, on_host, written, is_outermost=not depth)
+        if is_captured:
+            graphs.add_step(device, computation.take_inputs)
+        else:
+            computation.take_inputs()
         _thread.depth = depth + 1
         try:
             result = real.call_boxed(keyset, *args, **kwargs)
         finally:
             _thread.depth = depth
-        if graphs.capture is not None:
-            if not depth:
-                graphs.capture.append(lambda: fill(result, True, *twin(args, kwargs)))
+        computation.outputs = _on_host(_tensors([*(given[name] for name in written), result]))
+        if is_captured:
+            graphs.add_step(device, computation.fill_outputs)
             return result
-        is_download = op is torch.ops.aten.copy_.default and not args[0].is_cuda
-        return result if is_download and state.doomed else fill(result, not depth, *on_cpu)
+        expected = computation.fill_outputs(device)
+        return expected if isinstance(result, bool) and expected is not None else result  # a bool, as from `equal`
 
-    # The kernel is part of the device, not of the program, so its frames say that they are torch's.
-    for function in (kernel, fill):
-        function.__code__ = function.__code__.replace(co_filename=os.path.join(torch.__path__[0], "drygpu.py"))
+    # The kernel is part of the device, not of the program, so its frame says that it is torch's.
+    kernel.__code__ = kernel.__code__.replace(co_filename=os.path.join(torch.__path__[0], "drygpu.py"))
     return kernel

@@ -119,8 +119,6 @@ def test_the_remedy_matches_the_cpu_and_keeps_the_layout(name, seed, shrink):
 
 @pytest.mark.parametrize("name", ["avg_pool2d", "adaptive, long", "layer_norm", "softmax", "bilinear"])
 def test_autocast_gives_the_dtype_of_the_whole_call(name, shrink):
-    if ON_STAND_IN and name == "softmax":
-        pytest.skip("from half to float it has no CPU twin")
     *row, rank, call = ROWS[name]
     x = torch.randn(3, 12, *[5] * (rank - 2)).half().cuda().requires_grad_()
     shrink(*row)
