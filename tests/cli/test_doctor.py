@@ -22,6 +22,7 @@ COMPUTE = """
 
 
 def run_doctor(*arguments, **variables):
+    variables.setdefault("DRYGPU_DEVICES", "1")  # each card is tried in a process of its own
     finished = python("-m", "torchguard", "doctor", "--json", *arguments, **variables)
     result = json.loads(finished.stdout)
     assert finished.returncode == bool(result["problems"])
@@ -50,9 +51,9 @@ def test_a_healthy_machine_with_no_gpu():
 
 
 @pytest.mark.cuda
-def test_a_healthy_card(computing):
-    result, text = run_doctor(PYTHONPATH=computing())
-    assert [trial["outcome"] for trial in result["cards"][0]["trials"].values()] == ["ok"] * 5
+def test_two_healthy_cards(computing):
+    result, text = run_doctor(PYTHONPATH=computing(), DRYGPU_DEVICES="2")
+    assert [[trial["outcome"] for trial in card["trials"].values()] for card in result["cards"]] == [["ok"] * 5] * 2
     assert "compute capability 8.0: torch has code for it" in text and "No problem found." in text
     assert ("cdist: 2^31 distances or more" in text) == (RELEASE < (2, 15))
 
