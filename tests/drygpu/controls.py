@@ -20,12 +20,20 @@ class State(ctypes.Structure):
 
 _runtime = ctypes.CDLL(None)
 state = State.in_dll(_runtime, "drygpu_state")
+
+
+def _synchronize():
+    if status := _runtime.cudaDeviceSynchronize():
+        _runtime.cudaGetErrorString.restype = ctypes.c_char_p
+        raise RuntimeError(f"CUDA error: {_runtime.cudaGetErrorString(status).decode()}")
+
+
 torch._C._set_cudnn_enabled(False)  # closed source, and it cannot start without a driver
 if hasattr(torch._C, "_cuda_isDriverSufficient"):  # torch 1.5 asks a statically linked runtime
     torch._C._cuda_isDriverSufficient = lambda: True
     torch._C._cuda_getDeviceCount = lambda: 1
     torch._C._cuda_getDevice = lambda: 0
-    torch._C._cuda_synchronize = _runtime.cudaDeviceSynchronize
+    torch._C._cuda_synchronize = _synchronize
     torch.cuda.manual_seed_all = lambda seed: None  # that runtime made no generators
 
 
