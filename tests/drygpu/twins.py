@@ -105,9 +105,17 @@ def _log_sigmoid_backward(op, arguments):
     return call_cpu_kernel(op, {**arguments, "buffer": arguments["self"].abs().neg().exp()})
 
 
+def _multilabel_margin_loss(op, arguments):
+    """CUDA stops reading a row at its first -1, whereas the CPU checks the rest too."""
+    target = arguments["target"]
+    return call_cpu_kernel(op, {**arguments, "target": target.masked_fill((target == -1).cumsum(-1) > 0, -1)})
+
+
 _CORRECTED = {
     "_embedding_bag": _embedding_bag,
     "_embedding_bag_forward_only": _embedding_bag,
     "_grouped_mm": _grouped_mm,
     "log_sigmoid_backward": _log_sigmoid_backward,
+    "multilabel_margin_loss_forward": _multilabel_margin_loss,
+    "multilabel_margin_loss_backward": _multilabel_margin_loss,
 }

@@ -441,6 +441,14 @@ def test_the_backward_pass_of_logsigmoid_needs_no_buffer(gpu_values):
     assert_close(x.grad, torch.tensor([1.0, -2.0]).sigmoid())
 
 
+def test_a_multilabel_row_ends_at_its_first_minus_one(gpu_values):
+    scores = torch.rand(1, 3, requires_grad=True)
+    loss = F.multilabel_margin_loss(scores.cuda(), gpu([0, -1, 9]))
+    expected = F.multilabel_margin_loss(scores, torch.tensor([[0, -1, -1]]))
+    assert_close(loss, expected)
+    assert_close(*torch.autograd.grad(loss, scores), *torch.autograd.grad(expected, scores))
+
+
 def test_a_dtype_that_only_cuda_has_is_computed_in_a_wider_one(gpu_values):
     x = torch.rand(1, 1, 2, 2, 2).half()
     with pytest.raises(RuntimeError, match="not implemented for 'Half'"):
