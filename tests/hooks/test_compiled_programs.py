@@ -187,3 +187,20 @@ def test_the_wrapped_functions_compile_as_before():
 
     torchguard.enable()
     assert torch.compile(step, fullgraph=True)(torch.ones(2)).item() == 2
+
+
+def test_a_graph_that_was_compiled_under_skip_is_checked_later(tmp_path):
+    code = """
+        import torch, torchguard
+        torchguard.enable(skip=SKIP)
+        encode = torch.compile(lambda labels: torch.nn.functional.one_hot(labels, 3))
+        encode(torch.tensor([0, 1]))
+        for settings in ({"skip": SKIP}, {}):
+            with torchguard.guard(**settings) as report:
+                encode(torch.tensor([0, 1]))
+            print(report.checks.get("one_hot", 0))
+    """
+    printed = [
+        output_of(code.replace("SKIP", skip), TORCHINDUCTOR_CACHE_DIR=str(tmp_path)) for skip in ("'indexing'", "()")
+    ]
+    assert [counts.split() for counts in printed] == [["0", "1"], ["1", "1"]]

@@ -8,10 +8,11 @@ import threading
 
 import wrapt
 
+from ..runtime import internals
 from ..runtime.calls import Rule
 from ..runtime.installed import HAS_DISPATCHER_HOOKS
 from ..state.policy import Policy
-from . import inductor
+from . import checkpoints, inductor
 
 if HAS_DISPATCHER_HOOKS:
     from . import dispatcher as layer
@@ -32,11 +33,14 @@ def install(policy: Policy) -> None:
         return
     with _lock:
         is_first = not _served
+        if is_first:
+            checkpoints.install()
         if is_first and HAS_DISPATCHER_HOOKS:
             inductor.install()
         _hook(policy.skip)
         _served.add(policy.skip)
-    for module in {module for rule in layer.active_rules() for module in rule.waits_for_import} - _awaited:
+    wakers = {internals.inductor.MODULE, *(module for rule in layer.active_rules() for module in rule.waits_for_import)}
+    for module in wakers - _awaited:
         _awaited.add(module)
         wrapt.register_post_import_hook(_after_import, module)
     if is_first and (earlier_graphs := inductor.unchecked_graph_count()):
@@ -46,9 +50,14 @@ def install(policy: Policy) -> None:
 def _hook(skip: frozenset[str]) -> None:
     active = [rule for rule in layer.active_rules() if _is_loaded(rule)]
     names = {rule.name for rule in active} - skip
-    wanted = [rule for rule in dict.fromkeys(active) if rule.name in names or rule.calls & names]
+    wanted = [rule for rule in dict.fromkeys(active) if rule.name in names or rule.calls & names or _marks_graphs(rule)]
     layer.install([rule for rule in wanted if rule not in _hooked])
     _hooked.update(wanted)
+
+
+def _marks_graphs(rule: Rule) -> bool:
+    """Its hook is what puts its check into a graph, and a graph outlives `skip`: in the cache, even the process."""
+    return rule.checks_values and rule.above_autograd and internals.inductor.MODULE in sys.modules
 
 
 def _is_loaded(rule: Rule) -> bool:
@@ -65,6 +74,7 @@ def remove() -> None:
     with _lock:
         if _served:
             layer.remove()
+            checkpoints.remove()
             if HAS_DISPATCHER_HOOKS:
                 inductor.remove()
             _served.clear()

@@ -1,0 +1,41 @@
+"""A checkpointed forward pass is run again with the settings that it first had.
+
+The backward pass may come after the block has ended, or on autograd's own thread. Under other settings the second run
+would lose its fallback, or gain one, and would then not match the first.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from typing import Any, Callable
+
+from ..runtime import internals
+from ..runtime.calls import current_policy
+from ..runtime.patching import Patches
+from ..state import policy
+
+_patches = Patches()
+
+
+def install() -> None:
+    module = importlib.import_module(internals.checkpoint.MODULE)
+    for path, position in internals.checkpoint.TAKERS_OF_THE_FUNCTION.items():
+        if hasattr(module, path.partition(".")[0]):
+            _patches.wrap(module, path, functools.partial(_carry_the_settings, position))
+
+
+def remove() -> None:
+    _patches.undo()
+
+
+def _carry_the_settings(position: int, take: Callable[..., Any], instance: Any, args: Any, kwargs: Any) -> Any:
+    if len(args) <= position:
+        return take(*args, **kwargs)
+    carried = functools.partial(_run_under, current_policy(), args[position])
+    return take(*args[:position], carried, *args[position + 1 :], **kwargs)
+
+
+def _run_under(settings: policy.Policy | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with policy.applying(settings):
+        return function(*args, **kwargs)
