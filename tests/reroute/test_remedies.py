@@ -1,6 +1,5 @@
 """Each row's own remedy, with its limit shrunk, on seeded random shapes: values, gradients, dtype and layout."""
 
-import dataclasses
 import random
 import warnings
 
@@ -9,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import torchguard
-from torchguard.reroute import limit_rule, limits, table
+from torchguard.runtime import internals
 from torchguard.runtime.tensors import tensors_in
 
 from ..support import ON_STAND_IN, assert_close, fallback_warnings, since
@@ -68,17 +67,6 @@ ROWS = {
                     lambda x, p: F.scaled_dot_product_attention(x, x, x, p(x.size(2), x.size(2)))),
 }
 # fmt: on
-
-
-@pytest.fixture
-def shrink(monkeypatch):
-    def impose(name, words, at, **fields):
-        row = next(row for row in table.LIMITS if row.rule == name and words in f"{row.call}: {row.condition}")
-        fields = {"when": None, **fields} if name == "attention" else fields
-        shrunk = dataclasses.replace(row, at=at, established=limits.ALWAYS, **fields)
-        monkeypatch.setattr(limit_rule, "rows_for_this_torch", lambda: [shrunk])
-
-    return impose
 
 
 def outcome(call, x, device):
@@ -160,8 +148,8 @@ def test_a_recurrence_runs_without_cudnn_and_leaves_it_on(shrink, monkeypatch):
     layer, x, seen = torch.nn.RNN(2, 3, batch_first=True).double(), torch.randn(2, 7, 2).double(), []
     expected, layer, was_enabled = layer(x), layer.cuda(), torch.backends.cudnn.enabled
     shrink("rnn", "", 7, when=None)
-    switch = limit_rule.internals.cuda.set_cudnn_enabled
-    monkeypatch.setattr(limit_rule.internals, "set_cudnn_enabled", lambda on: (seen.append(on), switch(on)))
+    switch = internals.cuda.set_cudnn_enabled
+    monkeypatch.setattr(internals.cuda, "set_cudnn_enabled", lambda on: (seen.append(on), switch(on)))
     with torchguard.guard() as report:
         layer(x[:, :6].cuda())
         assert not report.fallbacks

@@ -11,23 +11,24 @@ import torch
 
 from ..runtime import internals
 from ..runtime.tensors import Shape, map_tensors, tensors_in
+from . import layout
 from .cpu import on_cpu
 from .sizes import Sizes
 from .split import first_piece, split
 
 Op = Callable[..., Any]
-Fits = Callable[..., bool]  # takes a piece's arguments
+PieceFits = Callable[..., bool]  # takes a piece's arguments
 
 _HOST_BYTES_PER_ELEMENT = 16  # input, result and their gradients, in float32
 _cudnn_lock = threading.RLock()
 
 
-def can_split(sizes: Sizes, fits: Fits) -> bool:
+def can_split(sizes: Sizes, fits: PieceFits) -> bool:
     axes = sizes.axes()
     return sizes.split is not None or (bool(axes) and fits(*first_piece(sizes.args, axes, [1] * len(axes))))
 
 
-def in_pieces(sizes: Sizes, op: Op, fits: Fits) -> Any:
+def in_pieces(sizes: Sizes, op: Op, fits: PieceFits) -> Any:
     if sizes.split is not None:
         return sizes.split(op, fits)
     axes = sizes.axes()
@@ -51,10 +52,13 @@ def fits_the_host(sizes: Sizes) -> bool:
 
 def contiguous(sizes: Sizes, op: Op) -> Any:
     # `contiguous()` would leave the strides of one channel, or of one pixel, as they are.
-    result = op(*map_tensors(lambda tensor: tensor.clone(memory_format=torch.contiguous_format), sizes.args))
-    if getattr(sizes, "is_channels_last", False):
-        return map_tensors(lambda tensor: tensor.contiguous(memory_format=torch.channels_last), result)
-    return result
+    copies = map_tensors(lambda tensor: tensor.clone(memory_format=torch.contiguous_format), sizes.args)
+    if not sizes.gives_channels_last:
+        return op(*copies)
+    for copy in tensors_in(copies):
+        if copy.requires_grad:
+            copy.register_hook(layout.channels_last)
+    return map_tensors(layout.channels_last, op(*copies))
 
 
 def with_long_indices(sizes: Sizes, op: Op) -> Any:

@@ -39,6 +39,11 @@ class Sizes:
     def backward(self) -> bool:
         return self.is_backward_kernel or needs_grad(self.args)
 
+    @property
+    def gives_channels_last(self) -> bool:
+        """Whether the whole call's result and gradient are, for an op whose remedy is a contiguous copy."""
+        return False
+
     def is_valid(self) -> bool:
         """False for a call that torch would reject, and should."""
         return True

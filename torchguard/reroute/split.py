@@ -8,8 +8,9 @@ from typing import Any, Callable, NamedTuple, Sequence
 
 import torch
 
-from ..runtime.tensors import needs_grad, tensors_in
-from .tiles import Fits, plan
+from ..runtime.tensors import needs_grad
+from . import layout
+from .tiles import TileFits, plan
 
 
 class Axis(NamedTuple):
@@ -24,9 +25,10 @@ class Axis(NamedTuple):
     output_dim: int | Sequence[int | None]  # for all results, or for each; one with None is the same in every piece
     least_rank: int = 0  # a result of fewer dimensions is the same in every piece too
     dense: Sequence[int] = ()  # the arguments whose strides the kernel ignores
+    keeps_input_order: bool = False  # the kernel may lay its results out as its input is, in any order
 
 
-def split(function: Callable[..., Any], inputs: Sequence[Any], axes: Sequence[Axis], fits: Fits) -> Any:
+def split(function: Callable[..., Any], inputs: Sequence[Any], axes: Sequence[Axis], fits: TileFits) -> Any:
     """`function(*inputs)`, computed in pieces whose sizes along `axes` fit. The pieces are differentiable calls."""
     steps = plan([axis.size for axis in axes], fits)
     return _run(function, inputs, [(axis, step) for axis, step in zip(axes, steps) if step < axis.size])
@@ -47,7 +49,7 @@ def _run(function: Callable[..., Any], inputs: Sequence[Any], cuts: Sequence[tup
         return function(*inputs)
     axis, step = cuts[0]
     dims = itertools.chain(axis.input_dims, itertools.repeat(None))
-    pieces = zip(*(_cut(tensor, dim, axis.size, step) for tensor, dim in zip(inputs, dims)))
+    pieces = zip(*(_cut(tensor, dim, axis, step) for tensor, dim in zip(inputs, dims)))
     outputs: list[_Same] = []
     for piece in pieces:
         result = _run(function, [x.contiguous() if at in axis.dense else x for at, x in enumerate(piece)], cuts[1:])
@@ -65,10 +67,11 @@ def _extends_along(value: Any, dim: int) -> bool:
     return isinstance(value, torch.Tensor) and -value.dim() <= dim < value.dim() and value.size(dim) > 1
 
 
-def _cut(value: Any, dim: int | None, size: int, step: int) -> Sequence[Any]:
+def _cut(value: Any, dim: int | None, axis: Axis, step: int) -> Sequence[Any]:
     if dim is None or not _extends_along(value, dim):
-        return [value] * -(-size // step)
-    pieces: Sequence[Any] = value.split(step * (value.size(dim) // size), dim)
+        return [value] * math.ceil(axis.size / step)
+    pieces: Sequence[Any] = value.split(step * (value.size(dim) // axis.size), dim)
+    layout.join_gradients_in_their_layout(pieces, value.stride() if axis.keeps_input_order else ())
     return pieces
 
 
@@ -76,16 +79,8 @@ def _joiner(part: Any, at: int, axis: Axis, step: int, inputs: Sequence[Any]) ->
     dim = axis.output_dim if isinstance(axis.output_dim, int) else axis.output_dim[at]
     if dim is None or not isinstance(part, torch.Tensor) or part.dim() < axis.least_rank:
         return _Same()
-    # The whole keeps the layout of the pieces, because callers `view` what attention returns. Where a piece has a
-    # size of 1 its strides cannot tell, and the input's do.
-    like = next((each for each in tensors_in(inputs) if each.dim() == part.dim()), part)
-    strides, sizes, like_strides = part.stride(), part.shape, like.stride()
-    order = sorted(range(part.dim()), key=lambda each: (-strides[each], sizes[each] == 1, -like_strides[each]))
+    order = layout.order_of(part, inputs[0].stride() if axis.keeps_input_order else ())
     return _Concatenation(dim, order) if needs_grad(inputs) else _Filling(dim, order, step, axis.size)
-
-
-def _inverse(order: list[int]) -> list[int]:
-    return [order.index(dim) for dim in range(len(order))]
 
 
 class _Same:
@@ -109,7 +104,7 @@ class _Concatenation(_Same):
         self.parts.append(part)
 
     def finish(self) -> torch.Tensor:
-        parts, self.parts, inverse = self.parts, [], _inverse(self.order)
+        parts, self.parts, inverse = self.parts, [], layout.inverse(self.order)
         whole = torch.cat([part.permute(self.order) for part in parts], inverse[self.dim])
         return whole if self.order == sorted(self.order) else whole.permute(inverse)
 
@@ -124,7 +119,7 @@ class _Filling(_Same):
         if self.whole is None:
             shape = list(part.shape)
             shape[self.dim] = shape[self.dim] // self.step * self.size
-            strides = [math.prod(shape[inner] for inner in self.order[at + 1 :]) for at in _inverse(self.order)]
+            strides = [math.prod(shape[inner] for inner in self.order[at + 1 :]) for at in layout.inverse(self.order)]
             self.whole = torch.empty_strided(shape, strides, dtype=part.dtype, device=part.device)
         self.whole.narrow(self.dim, self.filled, part.size(self.dim)).copy_(part)
         self.filled += part.size(self.dim)

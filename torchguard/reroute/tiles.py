@@ -7,10 +7,10 @@ from typing import Callable, Iterator, Sequence
 
 from ..runtime.tensors import Shape
 
-Fits = Callable[[Shape], bool]  # must stay true when any size shrinks
+TileFits = Callable[[Shape], bool]  # must stay true when any size shrinks
 
 
-def plan(sizes: Sequence[int], fits: Fits) -> Shape:
+def plan(sizes: Sequence[int], fits: TileFits) -> Shape:
     """A large tile that fits, grown from the innermost dimension outwards. All ones if nothing fits."""
     tile = [1] * len(sizes)
     for dim, size in reversed(list(enumerate(sizes))):

@@ -88,7 +88,9 @@ class attention(_Attention):
         query, key = self.input, self.key
         groups = key.size(-3) if self.options.get("enable_gqa") and key.size(-3) > 1 else self.heads
         axes = [Axis(self.batch, [-4] * 4, -4), Axis(groups, [-3] * 4, -3)][4 - query.dim() :]
-        return axes if self.is_causal else [*axes, Axis(query.size(-2), (-2, None, None, -2), -2)]
+        if not self.is_causal:
+            axes.append(Axis(query.size(-2), (-2, None, None, -2), -2))
+        return [axis._replace(keeps_input_order=True) for axis in axes]
 
 
 class _Kernel(_Attention):
@@ -97,9 +99,9 @@ class _Kernel(_Attention):
     def axes(self) -> Sequence[Axis]:
         if self.drops_out:
             return ()
-        has_planes = [isinstance(each, Tensor) and each.dim() >= 3 for each in self.args]
+        has_planes = [isinstance(value, Tensor) and value.dim() >= 3 for value in self.args]
         return [
-            Axis(size, [dim if cut else None for cut in has_planes], dim, least_rank=3)
+            Axis(size, [dim if cut else None for cut in has_planes], dim, least_rank=3, keeps_input_order=True)
             for dim, size in enumerate((self.batch, self.key.size(1)))
         ]
 
@@ -131,7 +133,7 @@ class _BackwardKernel(_Kernel):
 
     def __init__(self, grad: Tensor, query: Tensor, key: Tensor, *rest: Any, **_: Any) -> None:
         self.input, self.key = query, key
-        self.dropout_p = next(each for each in rest if isinstance(each, float))
+        self.dropout_p = next(value for value in rest if isinstance(value, float))
 
 
 @reroutes("attention", "_scaled_dot_product_flash_attention_backward", only_compiled=True)

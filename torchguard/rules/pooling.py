@@ -11,7 +11,13 @@ from ..reroute.sizes import Planes
 from ..reroute.split import Axis
 
 
-class _Windows(Planes):
+class _Pooling(Planes):
+    @property
+    def gives_channels_last(self) -> bool:
+        return self.is_channels_last
+
+
+class _Windows(_Pooling):
     def __init__(
         self, input: Tensor, kernel_size: Any, stride: Any = (), padding: Any = (0,), *_: Any, **__: Any
     ) -> None:
@@ -53,7 +59,7 @@ class avg_pool3d_backward(_WindowsBackward):
     form, spatial_dims = "3d", 3
 
 
-class _Adaptive(Planes):
+class _Adaptive(_Pooling):
     def __init__(self, input: Tensor, output_size: Sequence[int], **_: Any) -> None:
         self.input, self.output_size = input, output_size
 
