@@ -1,6 +1,5 @@
 """Every row of the case table, on the CPU and on CUDA."""
 
-import contextlib
 import pickle
 
 import pytest
@@ -272,17 +271,3 @@ def test_take_along_dim_with_a_dim_wraps_in_recent_torch():
     x = torch.arange(3.0)
     with torchguard.guard():
         assert torch.take_along_dim(x, ints(-1), 0).item() == 2
-
-
-@since(2, 9)
-@pytest.mark.cuda
-@pytest.mark.parametrize("end, is_refused", [(8, False), (13, True)])
-def test_groups_of_the_inner_dimension_are_aligned(end, is_refused, gpu_values, monkeypatch):
-    monkeypatch.setattr("torchguard.rules.segments._has_fused_kernel", lambda device: True)
-    a, offsets = torch.ones(8, 16).bfloat16().cuda(), ints(end, 16, dtype=torch.int32, device="cuda")
-    expected = (
-        pytest.raises(torchguard.InvalidInputError, match="multiple of 8") if is_refused else contextlib.nullcontext()
-    )
-    with torchguard.guard() as report, expected:
-        torch._grouped_mm(a, a.T, offsets)
-    assert report.checks == {"grouped_mm": 1}

@@ -44,7 +44,11 @@ class Kind(enum.Enum):
     LENGTH_TOTAL = Wording("dimension {dim} has size {high}", subject="data", suffix=".sum(-1)", plant=_IN_FIRST_COLUMN)
     REPEAT_TOTAL = Wording("output_size is {high}", suffix=".sum()", shows_range=False, plant=_IN_FIRST_ELEMENT)
     BAG_COUNT = Wording("there are ids, which need a bag to go in", suffix=".numel()", shows_range=False, plant="")
-    ALIGNMENT = Wording("a group of the inner dimension must end at a multiple of {high}", "offsets", shows_range=False)
+    ALIGNMENT = Wording(
+        "in this layout each group but the last must end at a multiple of {high}",
+        "offsets",
+        shows_range=False,
+    )
     SPARSE_INDEX = Wording("dimension {dim} of the sparse tensor has size {size}", "indices")
     BOX_IMAGE = Wording("the batch has {size} images", "boxes")
     PIVOT = Wording("the matrix has {high} rows, which pivots count from 1", "pivots", "LU")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any, Iterator
 
 import torch
@@ -11,12 +10,6 @@ from torch import Tensor
 from ..checks.conditions import INT_OR_LONG, Condition
 from ..checks.value_rule import value_rule
 from ..explain.kinds import Kind
-
-_GROUPED_DIM = {
-    (2, 3): (0, 0),
-    (3, 2): (1, 1),
-    (2, 2): (0, 1),
-}  # by the operands' ranks: the operand, and its dimension
 
 
 def offsets_conditions(
@@ -83,36 +76,3 @@ def repeat_interleave(
 def repeated_positions(repeats: Tensor, *, output_size: int | None = None, **out: Any) -> Iterator[Condition]:
     if repeats.dim() == 1:
         yield from _repeats_conditions(repeats, 1, output_size)
-
-
-def _group_offsets(a: Tensor, b: Tensor, offs: Tensor | None) -> Iterator[Condition]:
-    if offs is None or offs.dim() != 1 or offs.dtype != torch.int32 or (a.dim(), b.dim()) not in _GROUPED_DIM:
-        return
-    operand, dim = _GROUPED_DIM[a.dim(), b.dim()]
-    packed = 2 if "float4" in str(a.dtype) and a.dim() == b.dim() else 1
-    is_fused = a.is_cuda and a.dtype.itemsize <= 2 and a.dtype != torch.float16 and _has_fused_kernel(a.device)
-    for condition in offsets_conditions(offs, (a, b)[operand].size(dim) * packed, "offs"):
-        yield condition._replace(has_assert=is_fused)
-    if is_fused and a.dim() == b.dim() and a.dtype == torch.bfloat16:
-        per_16_bytes = 16 // a.dtype.itemsize
-        yield Condition(Kind.ALIGNMENT, "offs", offs, low=0, high=per_16_bytes, marked=offs % per_16_bytes != 0)
-
-
-@functools.lru_cache(maxsize=None)
-def _has_fused_kernel(device: torch.device) -> bool:
-    """On other cards torch reads the offsets itself, and multiplies one group at a time, whatever its size."""
-    return torch.version.hip is None and torch.cuda.get_device_capability(device)[0] in (9, 10)
-
-
-@value_rule("grouped_mm", "_grouped_mm", "offs")
-def grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None = None, *_: Any, **__: Any) -> Iterator[Condition]:
-    """`grouped_mm`, `scaled_grouped_mm`: offsets stay within the grouped dimension and do not decrease. Groups of the
-    inner dimension are multiples of 16 bytes, where the kernel needs that."""
-    return _group_offsets(a, b, offs)
-
-
-@value_rule("grouped_mm", "_scaled_grouped_mm", "offs")
-def scaled_grouped_mm(
-    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, offs: Tensor | None = None, *_: Any, **__: Any
-) -> Iterator[Condition]:
-    return _group_offsets(a, b, offs)
