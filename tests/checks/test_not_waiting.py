@@ -1,5 +1,6 @@
 """`wait=False`, and CUDA graphs: the kernel runs, and the guard explains its assert afterwards."""
 
+import contextlib
 import gc
 import threading
 import tracemalloc
@@ -16,22 +17,10 @@ from torchguard.checks import enforcing, ring
 from torchguard.checks.recorder import recorder
 
 from ..cases import each_case, prepare
-from ..support import ON_STAND_IN, before, empty, raises_plainly, refusal, settle, since
+from ..support import ON_STAND_IN, RELEASE, before, empty, raises_plainly, refusal, settle, since
 
 pytestmark = [pytest.mark.cuda]
 new = since(2, 4)
-
-
-@pytest.fixture
-def behind(gpu_values):
-    """A device that lags behind the host, as a real one does. Each test may lose its context."""
-    if not ON_STAND_IN:
-        yield
-        return
-    from ..drygpu import controls
-
-    with controls.lagging():
-        yield
 
 
 def gpu(*values):
@@ -65,7 +54,7 @@ def test_old_torch_says_what_it_needs():
 @new
 @pytest.mark.loses_context
 @each_case
-def test_nothing_that_waiting_refuses_passes_in_silence(case, behind):
+def test_nothing_that_waiting_refuses_passes_in_silence(case, gpu_values):
     expected = str(refusal(prepare(case, case.bad, "cuda")[0])).splitlines()[:2]
     call, _ = prepare(case, case.bad, "cuda")
     if keeps_its_wait(case) or case.form == "no offsets":
@@ -106,7 +95,7 @@ class Model(nn.Module):
 
 @new
 @pytest.mark.loses_context
-def test_the_message_is_the_one_that_waiting_gives(behind):
+def test_the_message_is_the_one_that_waiting_gives(gpu_values):
     model, ids = Model().cuda(), gpu([1, 2], [100, 101])
 
     def step():
@@ -119,7 +108,7 @@ def test_the_message_is_the_one_that_waiting_gives(behind):
 
 @new
 @pytest.mark.loses_context
-def test_the_first_bad_record_is_blamed_and_no_stale_or_refused_one(behind, monkeypatch):
+def test_the_first_bad_record_is_blamed_and_no_stale_or_refused_one(gpu_values, monkeypatch):
     monkeypatch.setattr(recorder.ring(0), "most_slots", 2)
     small, large = empty(3, 2), empty(100, 2)
     good, wide, bad, worse = gpu(0, 1), gpu(90, 91), gpu(0, 7), gpu(8, 8)
@@ -152,7 +141,7 @@ def test_records_do_not_prompt_the_garbage_collector(gpu_values, stand_in):
 
 
 @new
-def test_a_context_that_died_of_something_else(behind, stand_in, monkeypatch):
+def test_a_context_that_died_of_something_else(gpu_values, stand_in, monkeypatch):
     monkeypatch.setattr(recorder.ring(0), "most_slots", 2)
     small, large, good, wide = empty(3, 2), empty(100, 2), gpu(0, 1), gpu(90, 91)
 
@@ -168,7 +157,7 @@ def test_a_context_that_died_of_something_else(behind, stand_in, monkeypatch):
 
 @new
 @pytest.mark.loses_context
-def test_a_default_block_keeps_the_raw_error_and_explains_in_its_note(behind):
+def test_a_default_block_keeps_the_raw_error_and_explains_in_its_note(gpu_values):
     x, bad = empty(3), gpu(7)
     with raises_plainly("device-side assert") as caught, torchguard.guard():
         with torchguard.guard(wait=False):
@@ -181,7 +170,7 @@ def test_a_default_block_keeps_the_raw_error_and_explains_in_its_note(behind):
 
 @new
 @pytest.mark.loses_context
-def test_the_next_guarded_call_explains_and_so_does_each_one_after_it(behind):
+def test_the_next_guarded_call_explains_and_so_does_each_one_after_it(gpu_values):
     x, good, bad = empty(3), gpu(0), gpu(7)
     torchguard.enable(wait=False)
     x[bad]
@@ -195,7 +184,7 @@ def test_the_next_guarded_call_explains_and_so_does_each_one_after_it(behind):
 @new
 @pytest.mark.loses_context
 @pytest.mark.parametrize("value", [255, -1])
-def test_a_large_mask_is_named_from_its_extremes(value, behind):
+def test_a_large_mask_is_named_from_its_extremes(value, gpu_values):
     mask = torch.zeros(2, 256, 256, dtype=torch.long)
     mask[0, 0, :9], mask[1, 200, 7] = -100, value
     logits, mask = empty(2, 21, 256, 256), mask.cuda()
@@ -206,7 +195,7 @@ def test_a_large_mask_is_named_from_its_extremes(value, behind):
 
 @new
 @pytest.mark.loses_context
-def test_another_thread_on_a_side_stream(behind):
+def test_another_thread_on_a_side_stream(gpu_values):
     x, bad = empty(3), gpu(0, 5)
 
     def work():
@@ -218,7 +207,7 @@ def test_another_thread_on_a_side_stream(behind):
 
 
 @new
-def test_only_a_host_that_is_a_whole_ring_ahead_is_held_back(behind, stand_in, monkeypatch):
+def test_only_a_host_that_is_a_whole_ring_ahead_is_held_back(gpu_values, stand_in, monkeypatch):
     monkeypatch.setattr(recorder.ring(0), "most_slots", 4)
     x, good, bad = empty(3), gpu(0), gpu(7)
     torchguard.enable(wait=False)
@@ -278,7 +267,7 @@ def captured(step):
 @new
 @pytest.mark.loses_context
 @pytest.mark.parametrize("wait", [True, False])
-def test_a_replay_of_a_captured_graph_is_explained(wait, behind):
+def test_a_replay_of_a_captured_graph_is_explained(wait, gpu_values):
     logits, labels = torch.rand(2, 3).cuda(), gpu(0, 1)
     report = torchguard.enable(wait=wait)
     graph, loss = captured(lambda: F.cross_entropy(logits, labels))
@@ -292,7 +281,7 @@ def test_a_replay_of_a_captured_graph_is_explained(wait, behind):
 
 @new
 @pytest.mark.loses_context
-def test_a_kernel_with_no_assert_gets_one_in_a_graph(behind):
+def test_a_kernel_with_no_assert_gets_one_in_a_graph(gpu_values):
     scores, targets, labels = torch.rand(1, 3).cuda(), gpu([0, -1, 0]), gpu(1)
     torchguard.enable()
     # The stand-in's kernels all assert, so the lost context alone would not show that ours is there.
@@ -326,3 +315,59 @@ def test_hundreds_of_graphs_fit_and_running_out_is_said(gpu_values, monkeypatch,
     monkeypatch.setattr(recorder.graph_stores[0], "most_slots", len(graphs))
     capture()
     assert list(report.unchecked.values()) == [1] and "memory for their records is full" in caplog.text
+
+
+@new
+@pytest.mark.loses_context
+def test_no_byte_is_taken_for_a_copy_that_never_arrived(gpu_values):
+    stamps_first_byte = ring._STAMP % 256
+    logits, label = empty(1, 3), torch.tensor([stamps_first_byte], dtype=torch.uint8).cuda()
+    assert lost(lambda: F.cross_entropy(logits, label)).startswith(f"cross_entropy: target[0] is {stamps_first_byte}")
+
+
+@new
+@pytest.mark.parametrize("offsets, position", [((9, 1, 3), 0), ((0, 1, 9), 2), ((0, 2, 1), 2)])
+def test_an_offset_that_the_kernel_never_reads_is_not_blamed_for_a_later_fault(offsets, position, gpu_values, stand_in):
+    ids, table, offsets = gpu(0, 1, 2), empty(3, 2), gpu(*offsets)
+
+    def pool():
+        F.embedding_bag(ids, table, offsets, include_last_offset=True)
+
+    assert refusal(pool).position == (position,)
+    assert "were all valid" in lost(lambda: (pool(), stand_in.fail_assert()))
+
+
+def deterministic_scatter(x, index):
+    torch.use_deterministic_algorithms(True)
+    try:
+        x.scatter_add_(1, index[None], x.clone())
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@new
+@pytest.mark.parametrize(
+    "call, asserts_from",
+    [
+        (lambda x, index: F.embedding_bag(index, x, index[:1]), (2, 11)),
+        (deterministic_scatter, (2, 11)),
+        (lambda x, index: F.embedding(index, x, max_norm=1.0), (2, 14)),
+    ],
+)
+def test_it_waits_on_a_torch_whose_kernel_has_no_assert(call, asserts_from):
+    x, index = empty(3, 3), gpu(0, 1)
+    with torchguard.guard(wait=False) as report, contextlib.suppress(torchguard.InvalidInputError):
+        call(x, index)  # older stand-ins compute no values, so the verdict on the offsets means nothing
+    assert report.checks and bool(report.wait_sites) == (asserts_from > RELEASE)
+
+
+@new
+def test_it_always_waits_on_rocm_and_says_that_a_graph_there_is_unchecked(monkeypatch):
+    monkeypatch.setattr(enforcing, "_CAN_ASSERT", False)
+    x, good, bad = empty(3), gpu(0), gpu(7)
+    with torchguard.guard(wait=False) as report:
+        with pytest.raises(torchguard.InvalidInputError):
+            x[bad]
+        assert not report.unchecked
+        captured(lambda: x[good])
+    assert list(report.unchecked) == [enforcing.ROCM_CAPTURE]

@@ -10,13 +10,11 @@ from ..support import ON_STAND_IN, python, script, since
 pytestmark = [pytest.mark.cuda, pytest.mark.slow, since(2, 9)]
 
 START = f"""
-import ctypes, faulthandler, os, sys, threading, time, torch
+import contextlib, ctypes, faulthandler, os, sys, threading, time, torch
 if {ON_STAND_IN}:
-    from tests.drygpu import controls, values
+    from tests.drygpu import values
     values.compute()
 x, bad = torch.zeros(3).cuda(), torch.tensor([0, 7]).cuda()
-if {ON_STAND_IN}:
-    controls.state.lagging = 1
 def step():
     x[bad]  # guilty
 def notice():
@@ -51,9 +49,29 @@ SCENES = {
         f"step()\ntry: torch.cuda.synchronize()\nexcept RuntimeError: sys.excepthook(*sys.exc_info())\n{ABORT}",
         *(-signal.SIGABRT, "CUDA error"),
     ),
+    "swallowed": (
+        "step(); notice()\nwith contextlib.suppress(RuntimeError): step()",
+        *(0, ""),
+    ),
+    "swallowed, and raised again": (
+        "step(); notice()\nwith contextlib.suppress(RuntimeError): step()\nstep()",
+        *(1, "Traceback"),
+    ),
+    "an abort while the error unwinds": (
+        "step(); notice()\ntry: step()\nfinally: os.abort()",
+        *(-signal.SIGABRT, ""),
+    ),
+    "a hook that calls the one before it": (
+        "earlier = sys.excepthook; sys.excepthook = lambda *a: earlier(*a); step(); torch.cuda.synchronize()",
+        *(1, "CUDA error"),
+    ),
+    "an error of a framework's own": (
+        "step()\ntry: torch.cuda.synchronize()\nexcept RuntimeError as error: raise ValueError('theirs') from error",
+        *(1, "ValueError: theirs"),
+    ),
     "IPython": (
         "from IPython import InteractiveShell; shell = InteractiveShell.instance(user_ns=globals()); "
-        "shell.run_cell('step(); torch.cuda.synchronize()'); os._exit(0)",
+        "shell.run_cell('step(); torch.cuda.synchronize()'); sys.stdout.flush(); os._exit(0)",
         *(0, ""),
     ),
 }
@@ -65,8 +83,10 @@ def test_it_is_explained_once(scene, tmp_path):
         pytest.skip("needs IPython")
     code, status, also = SCENES[scene]
     finished = python("-m", "torchguard", "run", "--no-wait", script(tmp_path, START + code), cwd=tmp_path)
-    assert finished.stderr.count("x[...]: index[1] is 7") == 1, finished.stderr
-    assert "x[bad]  # guilty" in finished.stderr and also in finished.stderr
+    printed = finished.stdout if scene == "IPython" and "index[1]" in finished.stdout else ""
+    printed += finished.stderr
+    assert printed.count("x[...]: index[1] is 7") == 1, printed
+    assert "x[bad]  # guilty" in printed and also in printed
     assert finished.returncode == status
 
 

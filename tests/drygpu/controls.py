@@ -15,7 +15,6 @@ _IS_TORCH_1 = torch.__version__.startswith("1.")
 
 class State(ctypes.Structure):
     _fields_ = [(name, ctypes.c_int64) for name in COUNTERS + SWITCHES] + [("last_refused", ctypes.c_char * 1024)]
-    lagging = 1  # always; setting it changes nothing
 
 
 _runtime = ctypes.CDLL(None)
@@ -67,15 +66,6 @@ def measure():
 def catch_up():
     """Let every stream of every device finish. It counts as no wait, and a failed assert arrives without raising."""
     _runtime.drygpu_catch_up()
-
-
-@contextlib.contextmanager
-def lagging():
-    """The device always lags, so this only catches up on exit."""
-    try:
-        yield
-    finally:
-        catch_up()
 
 
 @contextlib.contextmanager

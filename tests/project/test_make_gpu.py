@@ -18,7 +18,7 @@ def test_a_lost_context_and_a_crash_do_not_reach_the_next_test(stand_in, tmp_pat
         import os, pytest, torch
         from tests.drygpu import controls
         pytestmark = [pytest.mark.cuda, pytest.mark.large]  # so that they run in order
-        def test_loses_the_context(): torch.empty(1, device="cuda"); controls.fail_assert()
+        def test_loses_the_context(): torch.empty(1, device="cuda"); controls.fail_assert(); controls.catch_up()
         def test_has_a_gpu(): torch.empty(1, device="cuda").fill_(1)
         def test_crashes(): os.abort()
         def test_has_one_again(): torch.empty(1, device="cuda").fill_(1)

@@ -72,9 +72,10 @@ class Detour:
         return not any(row.is_exceeded(sizes, by_a_piece=True) for row in self.rows if row.remedy is Remedy.SPLIT)
 
     def remedy_for(self, sizes: Sizes, limit: Limit) -> Remedy | None:
-        if limit.remedy is not Remedy.SPLIT or remedies.can_split(sizes, self.fits):
-            return limit.remedy
-        return Remedy.CPU if remedies.fits_the_host(sizes) else None
+        remedy: Remedy | None = limit.remedy
+        if remedy is Remedy.SPLIT and not remedies.can_split(sizes, self.fits):
+            remedy = Remedy.CPU if remedies.fits_the_host(sizes) else None
+        return None if remedy is Remedy.CPU and device.is_capturing() else remedy  # a graph cannot hold that trip
 
     def on_gpu(self) -> Any:
         plan = faults.attempt(self.plan, f"planning a fallback for {self.rule.name}")

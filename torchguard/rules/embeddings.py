@@ -14,9 +14,12 @@ from ..explain.kinds import Kind
 from ..reroute.limit_rule import reroutes
 from ..reroute.sizes import Sizes
 from ..runtime import stack
+from ..runtime.installed import BUILD
 from .segments import offsets_conditions
 
 _MAX = 2  # how aten spells the mode
+# From these releases on, the kernels are known to assert: a bag's on a negative id, and that of max_norm at all.
+_BAG_ASSERTS, _RENORM_ASSERTS = BUILD.release >= (2, 11), BUILD.release >= (2, 14)
 
 
 def _looks_up(weight: Tensor, ids: Tensor) -> bool:
@@ -51,12 +54,14 @@ def embedding_renorm(weight: Tensor, input: Tensor, *_: Any) -> Iterator[Conditi
     _Renorm.was_seen = True
     rows, frame = weight.shape[0], stack.functional_frame()
     if frame is None:
-        yield _ids(weight, input, index_error=True, low=-rows)  # on its own it counts from the end; a lookup does not
+        # On its own it counts from the end; a lookup does not.
+        yield _ids(weight, input, index_error=True, low=-rows)._replace(has_assert=_RENORM_ASSERTS)
         return
     variables, lookup = frame.f_locals, frame.f_code.co_name
     arguments: tuple[Tensor, ...] = input, weight
     options = {"max_norm": variables["max_norm"]}
-    conditions = [_ids(weight, input, index_error=lambda id: lookup != "embedding_bag" or not -rows <= id < rows)]
+    ids = _ids(weight, input, index_error=lambda id: lookup != "embedding_bag" or not -rows <= id < rows)
+    conditions = [ids._replace(has_assert=_RENORM_ASSERTS)]
     if lookup == "embedding_bag":
         arguments += (variables["offsets"],)
         options["include_last_offset"] = variables["include_last_offset"]
@@ -70,7 +75,10 @@ def _bag_offsets(input: Tensor, offsets: Tensor, include_last_offset: bool) -> I
     if not is_well_formed or offsets.device != input.device:
         return
     if len(offsets) > include_last_offset:
-        yield from offsets_conditions(offsets, len(input), first_is_zero=True)
+        # On CUDA the first bag begins at 0, and the last one ends with the ids, whatever the offsets say.
+        never_read = (0, len(offsets) - 1) if include_last_offset else (0,)
+        for condition in offsets_conditions(offsets, len(input), first_is_zero=True):
+            yield condition._replace(never_read=never_read)
     elif len(input) and not include_last_offset:
         yield Condition(
             Kind.BAG_COUNT, "offsets", torch.zeros((), dtype=torch.long, device="cpu"), low=1, derived_from=offsets
@@ -103,7 +111,7 @@ def embedding_bag(
     if not on_offsets:
         return
     yield from on_offsets
-    ids = _ids(weight, input)
+    ids = _ids(weight, input)._replace(has_assert=_BAG_ASSERTS)
     if include_last_offset and input.device.type == "cpu" and 0 <= int(offsets[-1]) < len(input):
         ids = ids._replace(values=input[: int(offsets[-1])], derived_from=input)  # the CPU stops at the last offset
     yield ids

@@ -12,6 +12,7 @@ from ..checks.conditions import INT_OR_LONG, LONG, Condition
 from ..checks.value_rule import value_rule
 from ..explain.kinds import Kind
 from ..runtime import stack
+from ..runtime.installed import BUILD
 from ..runtime.tensors import TENSOR_LIKE, broadcast
 from .bounds import as_on_cpu, bounds, determinism_wraps, one_slice, selects_elements, selects_slices
 
@@ -157,7 +158,9 @@ def scatter(
     for a tensor source that is copied, summed or averaged."""
     if selects_elements(input, dim, index, src):
         wraps = determinism_wraps(input) and isinstance(src, TENSOR_LIKE) and reduce in ("sum", "mean", "add")
-        yield bounds(input, dim, index, wraps=wraps, index_error=False)
+        # Older releases flatten the index on that path, so a bad one lands in another row.
+        is_flattened = wraps and input.dim() > 1 and BUILD.release < (2, 11)
+        yield bounds(input, dim, index, wraps=wraps, index_error=False)._replace(has_assert=not is_flattened)
 
 
 @value_rule("one_hot", "one_hot", "input", cpu_checks=True, above_autograd=True, calls="scatter")
