@@ -219,3 +219,75 @@ def test_finite_with_no_change_to_the_script(tmp_path):
     path = script(tmp_path, "import torch\ntorch.zeros(1, requires_grad=True).log().backward()")
     assert "NonFiniteError: the loss is inf" in cli("run", "--finite", "step", path).stderr
     assert "log of 0" in cli("run", "--finite", "op", path).stderr
+
+
+def test_signals_are_ignored_just_as_without_it():
+    command = "sh", "-c", "grep SigIgn /proc/self/status"
+    assert cli("run", *command).stdout == subprocess.run(command, capture_output=True, text=True).stdout != ""
+
+
+@pytest.mark.parametrize(
+    "then",
+    [
+        "print(flush=True); ctypes.PyDLL(None).pause(); ctypes.PyDLL(None).sleep(60)",
+        "late = type('Late', (), {'__del__': lambda _, c=ctypes.CDLL(None): (c.write(1, b'\\n', 1), c.sleep(60))})()",
+        "print(flush=True); os.write(2, b'x' * 2**20)",
+    ],
+    ids=["the GIL is held", "Python is shutting down", "stderr is full"],
+)
+def test_sigterm_ends_the_process_even_if_no_report_can_be_made(then, tmp_path):
+    path = script(tmp_path, ONE_REFUSAL + f"    import ctypes, os; {then}")
+    command = [sys.executable, "-m", "torchguard", "run", "--report", path]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, cwd=ROOT) as process:
+        process.stdout.readline()
+        time.sleep(0.2)
+        process.terminate()
+        try:
+            assert process.wait(30) == -signal.SIGTERM
+        finally:
+            process.kill()
+
+
+def test_the_report_gives_the_program_no_child(tmp_path):
+    path = script(tmp_path, "import os, torch\ntry: os.wait()\nexcept ChildProcessError: print('none')")
+    assert cli("run", "--report", path, timeout=120).stdout == "none\n"
+
+
+@pytest.mark.skipif(RELEASE < (2, 4), reason="needs torch 2.4")
+def test_a_flag_holds_unless_the_script_passes_that_very_argument(tmp_path):
+    code = """
+        import torchguard
+        def show():
+            active = torchguard.state.policy.current()
+            print(active.strict, *active.skip, active.wait, active.finite and active.finite.value, active.locate)
+        torchguard.enable(); show()
+        torchguard.enable(strict=False, finite=None); show()
+        with torchguard.guard(skip="take", wait=True): show()
+        torchguard.disable(); torchguard.enable(); show()
+    """
+    flags = "--strict", "--skip", "put", "--no-wait", "--finite", "step", "--locate"
+    assert cli("run", *flags, script(tmp_path, code)).stdout.splitlines() == [
+        "True put False step True",
+        "False put False None True",
+        "True take True step True",
+        "True put False step True",
+    ]
+
+
+def test_the_report_covers_what_ran_before_and_after_the_scripts_own_enable(tmp_path):
+    code = ONE_REFUSAL + "    import torchguard; torchguard.enable(); is_guarded(); torchguard.disable()"
+    cli("run", "--report-file", "r.json", script(tmp_path, code), cwd=tmp_path)
+    assert json.loads((tmp_path / "r.json").read_text())["errors"] == {"cross_entropy": 2}
+
+
+@pytest.mark.parametrize("imports_torch", [True, False])
+def test_a_child_python_without_wrapt_says_that_it_is_unguarded(imports_torch, tmp_path):
+    script(tmp_path, "raise ImportError('No module named wrapt')", "other/wrapt.py")
+    child = "import torch" if imports_torch else "import json"
+    code = f"""
+        import os, subprocess, sys
+        os.environ["PYTHONPATH"] += os.pathsep + {str(tmp_path / "other")!r}
+        subprocess.run([sys.executable, "-c", {child!r}], check=True)
+    """
+    finished = cli("run", script(tmp_path, code))
+    assert finished.returncode == 0 and finished.stderr.count("runs unguarded: No module named wrapt") == imports_torch

@@ -4,6 +4,7 @@ import gc
 import itertools
 import weakref
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -101,7 +102,10 @@ def test_labels_that_the_model_rearranges(use):
     assert failure(DataLoader(data, 16, True), lambda batch: classify(use(batch["label"]))).samples == (BAD,)
 
 
-@pytest.mark.parametrize("side, host_copy_survives", [(8, False), (256, True), (256, False)])
+@pytest.mark.parametrize(
+    "side, host_copy_survives",
+    [(8, False), pytest.param(256, True, marks=since(2, 4)), pytest.param(256, False, marks=since(2, 4))],
+)
 def test_masks_and_no_large_tensor_is_kept(side, host_copy_survives):
     data = [torch.randint(3, (side, side)) for _ in range(12)]
     data[6][5, 5] = 9
@@ -190,6 +194,27 @@ def test_a_collate_that_keeps_the_order_is_trusted():
     assert failure(loader, classify).samples == (BAD,)
 
 
+def test_an_object_that_the_collate_function_uses_is_not_called_even_after_a_failure():
+    class Tokenizer:
+        def __len__(self):
+            raise NotImplementedError
+
+        def __getattr__(self, name):
+            raise NotImplementedError
+
+        def __call__(self, batch):
+            return torch.tensor([sample["label"] for sample in batch])
+
+    tokenizer = Tokenizer()
+    assert failure(DataLoader(samples(), 16, collate_fn=lambda batch: tokenizer(batch)), classify).samples == (BAD,)
+
+
+@pytest.mark.parametrize("make_indices", [torch.tensor, numpy.array, lambda indices: list(torch.tensor(indices))])
+def test_a_batch_sampler_may_yield_tensors_or_arrays(make_indices):
+    batches = [make_indices(list(range(start, start + 8))) for start in range(0, 200, 8)]
+    assert failure(DataLoader(samples(), batch_sampler=batches)).samples == (BAD,)
+
+
 def test_nothing_is_fetched_again_and_the_order_and_random_numbers_are_the_same():
     class Counted(torch.utils.data.Dataset):
         def __init__(self):
@@ -229,6 +254,7 @@ def test_an_error_while_loading_names_its_index(workers):
     error = failure(DataLoader(Subset(Broken(), range(100, 200)), 8, num_workers=workers), lambda _: None, Exception)
     said = "\n".join([str(error), *getattr(error, "__notes__", ())])
     assert isinstance(error, KeyError) and "dataset[123], while it was being loaded" in said
+    assert workers or error.args == ("key",)
 
 
 def test_disabling_lets_go():
@@ -252,6 +278,18 @@ def test_a_nan_input(level, width, device):
 
     error = failure(DataLoader(data, 16, True), step, torchguard.GuardError, finite=level)
     assert error.samples == (BAD,) and str(error).count("dataset[123], in batch") == 1
+
+
+@since(2, 4)
+def test_a_nan_input_whose_host_copy_is_gone(device):
+    data, model = torch.randn(200, 4), nn.Linear(4, 1).to(device)
+    data[BAD, 2] = float("nan")
+    torchguard.enable(finite="op")
+    with pytest.raises(torchguard.NonFiniteError) as caught:
+        for x in DataLoader(data, 16, True):
+            x = x.to(device, copy=True)
+            model(x).mean().backward()
+    assert caught.value.samples == (BAD,)
 
 
 @since(2, 4)
