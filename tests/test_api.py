@@ -89,6 +89,15 @@ def test_errors_that_the_first_release_pickled_open_whole():
     assert type(kernel) is torchguard.KernelError and "earlier code" in str(kernel)
 
 
+def test_errors_that_the_second_release_pickled_open_whole():
+    with open(ROOT / "tests" / "released_errors_0_2.pickle", "rb") as file:
+        bad_label, not_finite = pickle.load(file)
+    assert isinstance(bad_label, IndexError) and (bad_label.value, bad_label.samples) == (7, (3,))
+    assert "dataset[3]" in str(bad_label) and "target[1] = 7" in bad_label.reproducer()
+    assert type(not_finite) is torchguard.NonFiniteError and "the loss is NaN" in str(not_finite)
+    assert vars(not_finite) == {"phase": "input", "op": None, "module": None, "samples": (2,)}
+
+
 def test_enable_disable_and_uninstall():
     assert not is_guarded()
     for turn_off in (torchguard.disable, torchguard.uninstall):

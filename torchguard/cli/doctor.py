@@ -47,12 +47,12 @@ def _trials(index: int, timeout: float) -> tuple[dict[str, Facts], float | None]
     outcome = _examine(timeout, str(index))
     trials = {name: {"outcome": "not run", "detail": ""} for name in examination.TRIALS}
     last = examination.TRIALS[0]
-    for record in (each for each in outcome.records if "trial" in each):
+    for record in (line for line in outcome.records if "trial" in line):
         last = record["trial"]
         trials[last] = {"outcome": record["outcome"], "detail": record.get("detail", "")}
     if outcome.mishap:
         trials[last] = {"outcome": outcome.mishap, "detail": outcome.detail}
-    return trials, next((each["free_gib"] for each in outcome.records if "free_gib" in each), None)
+    return trials, next((line["free_gib"] for line in outcome.records if "free_gib" in line), None)
 
 
 def _rows(facts: Facts) -> list[limits.Limit]:
@@ -82,8 +82,8 @@ def examine(timeout: float) -> Facts:
     else:
         verdict = "No problem found." + ("" if facts["cards"] else f" {diagnosis.why_no_gpu(facts)}")
     known_bad = [
-        {"call": each.call, "condition": each.condition, "result": each.outcome.value, "link": each.link}
-        for each in _rows(facts)
+        {"call": row.call, "condition": row.condition, "result": row.outcome.value, "link": row.link}
+        for row in _rows(facts)
     ]
     return {
         **facts,
@@ -118,15 +118,15 @@ def _lines(result: Facts) -> Iterator[str]:
         yield f"- {problem['problem']}\n  {problem['remedy']}"
     if result.get("verified"):
         yield "\nKnown-bad calls, tried on card 0:"
-        for each in result["verified"]:
-            is_odd = each["verdict"] in (Verdict.STILL_WRONG.value, Verdict.SKIPPED.value)
-            verdict = each["verdict"].upper() if each["verdict"] == Verdict.STILL_WRONG.value else each["verdict"]
-            yield f"- {verdict}: {each['call']}: {each['condition']}" + f"\n  {each['detail']}" * is_odd
+        for row in result["verified"]:
+            is_odd = row["verdict"] in (Verdict.STILL_WRONG.value, Verdict.SKIPPED.value)
+            verdict = row["verdict"].upper() if row["verdict"] == Verdict.STILL_WRONG.value else row["verdict"]
+            yield f"- {verdict}: {row['call']}: {row['condition']}" + f"\n  {row['detail']}" * is_odd
     elif "verified" in result:
         yield "\nNothing was verified: that needs a working GPU."
     elif result["known_bad"]:
         yield "\nGPU calls that this torch gets wrong, and that torchguard reroutes:"
-        yield from (f"- {each['call']}: {each['condition']}" for each in result["known_bad"])
+        yield from (f"- {row['call']}: {row['condition']}" for row in result["known_bad"])
     elif result["torch"]:
         yield "\nNo known-bad call applies to this torch."
 
@@ -137,5 +137,5 @@ def doctor(as_json: bool, timeout: float, verifies: bool = False) -> int:
         can_verify = result["cards"] and not result["problems"]
         result["verified"] = verify(_rows(result), result["cards"][0]["free_gib"], timeout) if can_verify else []
     print(json.dumps(result, indent=2) if as_json else "\n".join(_lines(result)))
-    is_still_wrong = any(each["verdict"] == Verdict.STILL_WRONG.value for each in result.get("verified", ()))
+    is_still_wrong = any(row["verdict"] == Verdict.STILL_WRONG.value for row in result.get("verified", ()))
     return 1 if result["problems"] or is_still_wrong else 0

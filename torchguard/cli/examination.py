@@ -34,7 +34,7 @@ def _installation() -> None:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         available = torch.cuda.is_available()
-        _emit(available=available, complaints=[str(each.message).strip() for each in caught])
+        _emit(available=available, complaints=[str(warning.message).strip() for warning in caught])
         if not available:
             return
         if hasattr(torch.cuda, "get_arch_list"):

@@ -127,7 +127,9 @@ def verify(limits: Sequence[Limit], free_gib: float, timeout: float) -> list[dic
             verdict, detail = verdict_on(**sides)
         done.append(limit)
         print(f"[{len(done)}/{len(limits)}] {limit.call}: {verdict.value}", file=sys.stderr, flush=True)
-        trials = {name: [{"state": each.state.value, "detail": each.detail} for each in sides[name]] for name in sides}
+        trials = {
+            name: [{"state": trial.state.value, "detail": trial.detail} for trial in sides[name]] for name in sides
+        }
         return {"call": limit.call, "condition": limit.condition, "verdict": verdict.value, "detail": detail, **trials}
 
     with ThreadPoolExecutor(_LANES) as lanes:

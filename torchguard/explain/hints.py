@@ -16,7 +16,7 @@ _UNLIKELY = 0.04  # the chance of a batch with no label 0, if the labels do star
 _SMALLEST_VOCABULARY = 5000
 
 
-class Evidence(NamedTuple):
+class Clues(NamedTuple):
     requirement: Requirement
     survey: Survey
     module: Located | None  # that was running
@@ -36,20 +36,22 @@ class Evidence(NamedTuple):
         return bool(self.survey.few) and self.survey.distinct <= PADDING
 
 
-def _mask_holds_255(e: Evidence) -> str | None:
-    if e.survey.few != [255] or e.size > 254:
+def _mask_holds_255(clues: Clues) -> str | None:
+    if clues.survey.few != [255] or clues.size > 254:
         return None
-    if e.size <= 2 and e.survey.most_valid <= 0:
-        return f"This looks like a binary mask stored as 0 and 255. Map 255 to 1: `{e.requirement.argument} // 255`."
-    if e.requirement.ignore is None:
+    if clues.size <= 2 and clues.survey.most_valid <= 0:
+        return (
+            f"This looks like a binary mask stored as 0 and 255. Map 255 to 1: `{clues.requirement.argument} // 255`."
+        )
+    if clues.requirement.ignore is None:
         return "Masks often use 255 for unlabelled pixels. This op cannot ignore them, so leave them out first."
     return "Masks often use 255 for unlabelled pixels. To leave them out of the loss, pass ignore_index=255."
 
 
-def _padding_is_not_ignored(e: Evidence) -> str | None:
-    if not e.all_padding:
+def _padding_is_not_ignored(clues: Clues) -> str | None:
+    if not clues.all_padding:
         return None
-    padding, ignored = e.survey.value, e.requirement.ignore
+    padding, ignored = clues.survey.value, clues.requirement.ignore
     if ignored is None:
         return f"{padding} looks like padding, which this op cannot ignore. Leave those positions out first."
     return (
@@ -58,13 +60,13 @@ def _padding_is_not_ignored(e: Evidence) -> str | None:
     )
 
 
-def _mask_was_blended(e: Evidence) -> str | None:
+def _mask_was_blended(clues: Clues) -> str | None:
     """Interpolating between a class and 255 leaves a thin border of values in between."""
-    survey, is_spatial = e.survey, e.finding.tensor.dim() >= 4
-    has_255 = survey.most == 255 or (e.requirement.ignore == 255 and (survey.ignored > 0 or survey.count is None))
-    if not (is_spatial and e.all_too_large and e.size <= 128 and 160 <= survey.most <= 255 and has_255):
+    survey, is_spatial = clues.survey, clues.finding.tensor.dim() >= 4
+    has_255 = survey.most == 255 or (clues.requirement.ignore == 255 and (survey.ignored > 0 or survey.count is None))
+    if not (is_spatial and clues.all_too_large and clues.size <= 128 and 160 <= survey.most <= 255 and has_255):
         return None
-    if (survey.count or 0) > 0.6 * e.finding.size:
+    if (survey.count or 0) > 0.6 * clues.finding.size:
         return None
     return (
         "These look like blends of a class and 255, as when a mask is resized bilinearly. "
@@ -72,160 +74,164 @@ def _mask_was_blended(e: Evidence) -> str | None:
     )
 
 
-def _labels_hold_an_added_token(e: Evidence) -> str | None:
-    if not (e.size >= _SMALLEST_VOCABULARY and e.survey.few and e.all_too_large and e.survey.most < e.size + 1000):
+def _labels_hold_an_added_token(clues: Clues) -> str | None:
+    if not (
+        clues.size >= _SMALLEST_VOCABULARY
+        and clues.survey.few
+        and clues.all_too_large
+        and clues.survey.most < clues.size + 1000
+    ):
         return None
     return (
-        f"{e.survey.value} lies just past the vocabulary, as a token does that was added to the tokenizer. If it is "
+        f"{clues.survey.value} lies just past the vocabulary, as a token does that was added to the tokenizer. If it is "
         "padding, mask it with -100 in the labels. Otherwise call model.resize_token_embeddings(len(tokenizer))."
     )
 
 
-def _detector_counts_the_background(e: Evidence) -> str | None:
-    if not (e.all_too_large and e.finding.came_through("torchvision/models/detection/")):
+def _detector_counts_the_background(clues: Clues) -> str | None:
+    if not (clues.all_too_large and clues.finding.came_through("torchvision/models/detection/")):
         return None
-    layer = f" That sets the width of {e.layer.name}." if e.layer else ""
+    layer = f" That sets the width of {clues.layer.name}." if clues.layer else ""
     return (
         "A detector's num_classes includes the background, which is label 0: "
-        f"pass num_classes={e.survey.most + 1} or more.{layer}"
+        f"pass num_classes={clues.survey.most + 1} or more.{layer}"
     )
 
 
-def _labels_start_at_one(e: Evidence) -> str | None:
-    if e.survey.few != [e.size] or not e.survey.least_valid > 0 or e.survey.count is None:
+def _labels_start_at_one(clues: Clues) -> str | None:
+    if clues.survey.few != [clues.size] or not clues.survey.least_valid > 0 or clues.survey.count is None:
         return None
-    if (1 - 1 / e.size) ** e.survey.valid < _UNLIKELY if e.size > 1 else e.survey.valid == 0:
+    if (1 - 1 / clues.size) ** clues.survey.valid < _UNLIKELY if clues.size > 1 else clues.survey.valid == 0:
         return (
-            f"The largest label is exactly {e.size} and none is 0, so they may start at 1. "
+            f"The largest label is exactly {clues.size} and none is 0, so they may start at 1. "
             "Classes start at 0: subtract 1 from the labels."
         )
-    if _is_alone(e):
+    if _is_alone(clues):
         return None
     return (
-        f"The largest label is exactly {e.size}. Either the labels count from 1, or there is one class more than the "
+        f"The largest label is exactly {clues.size}. Either the labels count from 1, or there is one class more than the "
         "model has; this batch is too small to tell. See whether any label in the dataset is 0."
     )
 
 
-def _is_alone(e: Evidence) -> bool:
+def _is_alone(clues: Clues) -> bool:
     """One bad label among many valid ones says little about the others."""
-    return e.survey.count == 1 and e.survey.valid >= 7
+    return clues.survey.count == 1 and clues.survey.valid >= 7
 
 
-def _is_a_longer_range(e: Evidence) -> bool:
+def _is_a_longer_range(clues: Clues) -> bool:
     """Whether the bad labels continue the valid ones, as opposed to being a few unrelated ids."""
-    survey = e.survey
-    if _is_alone(e) or not e.all_too_large or survey.most > max(1000 * e.size, 10**6):
+    survey = clues.survey
+    if _is_alone(clues) or not clues.all_too_large or survey.most > max(1000 * clues.size, 10**6):
         return False
-    if not survey.few or 2 * len(survey.few) > survey.most + 1 - e.size:
+    if not survey.few or 2 * len(survey.few) > survey.most + 1 - clues.size:
         return True
     the_same_few_repeat = (survey.count or 0) >= 3 * len(survey.few)
-    return survey.most < 2 * e.size and not the_same_few_repeat
+    return survey.most < 2 * clues.size and not the_same_few_repeat
 
 
-def _too_few_classes(e: Evidence) -> str | None:
-    if not _is_a_longer_range(e):
+def _too_few_classes(clues: Clues) -> str | None:
+    if not _is_a_longer_range(clues):
         return None
-    needed = e.survey.most + 1
-    if e.requirement.kind is Kind.CLASS or (e.requirement.kind is Kind.INDEX and not e.layer):
+    needed = clues.survey.most + 1
+    if clues.requirement.kind is Kind.CLASS or (clues.requirement.kind is Kind.INDEX and not clues.layer):
         return f"Set num_classes to cover every label ({needed} or more)."
-    layer = e.layer.name if e.layer else "the model's last layer"
+    layer = clues.layer.name if clues.layer else "the model's last layer"
     hint = f"The class count is the width of the logits. Give {layer} one output for every class ({needed} or more)."
-    if e.requirement.kind is Kind.INDEX and e.finding.line_mentions("num_classes"):
+    if clues.requirement.kind is Kind.INDEX and clues.finding.line_mentions("num_classes"):
         hint += " Raise num_classes to match."
-    if e.layer and e.layer.root.endswith("Classification"):
+    if clues.layer and clues.layer.root.endswith("Classification"):
         hint += " In transformers, set num_labels."
     return hint
 
 
-def _stray_labels(e: Evidence) -> str | None:
-    if not e.survey.few or e.requirement.high == float("inf"):
+def _stray_labels(clues: Clues) -> str | None:
+    if not clues.survey.few or clues.requirement.high == float("inf"):
         return None
-    if _is_alone(e):
-        where = "Mend it" if e.finding.samples else "Find it in the data"
-        return (
-            f"One label in {e.finding.size:,} suggests a stray sample. {where}. If more follow, check the class count."
-        )
+    if _is_alone(clues):
+        where = "Mend it" if clues.finding.samples else "Find it in the data"
+        return f"One label in {clues.finding.size:,} suggests a stray sample. {where}. If more follow, check the class count."
     return (
-        f"The only bad labels are {listing([number(value) for value in e.survey.few])}. "
-        if len(e.survey.few) > 1
-        else f"The only bad label is {e.survey.value}. "
-    ) + f"If labels are ids with gaps, map them to 0 to {e.size - 1}; otherwise find those samples in the data."
+        f"The only bad labels are {listing([number(value) for value in clues.survey.few])}. "
+        if len(clues.survey.few) > 1
+        else f"The only bad label is {clues.survey.value}. "
+    ) + f"If labels are ids with gaps, map them to 0 to {clues.size - 1}; otherwise find those samples in the data."
 
 
-def _no_room_for_the_blank(e: Evidence) -> str | None:
-    if e.survey.few != [e.size]:
+def _no_room_for_the_blank(clues: Clues) -> str | None:
+    if clues.survey.few != [clues.size]:
         return None
-    return f"The blank takes up one class. Give the last layer one more output ({e.size + 1})."
+    return f"The blank takes up one class. Give the last layer one more output ({clues.size + 1})."
 
 
-def _lengths_cover_padding(e: Evidence) -> str | None:
-    return f"{e.survey.value} looks like padding. Leave it out of target_lengths." if e.all_padding else None
+def _lengths_cover_padding(clues: Clues) -> str | None:
+    return f"{clues.survey.value} looks like padding. Leave it out of target_lengths." if clues.all_padding else None
 
 
-def _labels_used_as_ids(e: Evidence) -> str | None:
-    if not e.all_padding:
+def _labels_used_as_ids(clues: Clues) -> str | None:
+    if not clues.all_padding:
         return None
     return (
-        f"{e.survey.value} usually marks ignored labels, so labels may have been passed as input ids. "
+        f"{clues.survey.value} usually marks ignored labels, so labels may have been passed as input ids. "
         "Replace it with the pad id before the lookup."
     )
 
 
-def _counts_past_the_end(e: Evidence) -> bool:
-    run = e.survey.run_up
-    return len(run) > 2 and run == list(range(e.size + 1 - len(run), e.size + 1))
+def _counts_past_the_end(clues: Clues) -> bool:
+    run = clues.survey.run_up
+    return len(run) > 2 and run == list(range(clues.size + 1 - len(run), clues.size + 1))
 
 
-def _sequence_is_too_long(e: Evidence) -> str | None:
-    name = e.module.path.rpartition(".")[2].lower() if e.module else ""
+def _sequence_is_too_long(clues: Clues) -> str | None:
+    name = clues.module.path.rpartition(".")[2].lower() if clues.module else ""
     holds_positions = re.search(r"(^|_)(wpe|pos|posemb|posembed|position\w*)($|_)", name)
-    if not (e.all_too_large and (holds_positions or _counts_past_the_end(e))):
+    if not (clues.all_too_large and (holds_positions or _counts_past_the_end(clues))):
         return None
     return (
-        f"These look like positions: the sequence is longer than the position table ({e.size} rows). "
+        f"These look like positions: the sequence is longer than the position table ({clues.size} rows). "
         "Truncate the input, and when generating, count the new tokens too."
     )
 
 
-def _vocabulary_outgrew_the_table(e: Evidence) -> str | None:
-    if not e.all_too_large or e.survey.most >= e.size + max(e.size // 10, 16):
+def _vocabulary_outgrew_the_table(clues: Clues) -> str | None:
+    if not clues.all_too_large or clues.survey.most >= clues.size + max(clues.size // 10, 16):
         return None
     return (
         "The ids lie just past the end, as when tokens are added to a tokenizer. Call "
-        f"model.resize_token_embeddings(len(tokenizer)), or give the embedding {e.survey.most + 1} rows or more."
+        f"model.resize_token_embeddings(len(tokenizer)), or give the embedding {clues.survey.most + 1} rows or more."
     )
 
 
-def _table_is_too_small(e: Evidence) -> str | None:
-    if not e.all_too_large:
+def _table_is_too_small(clues: Clues) -> str | None:
+    if not clues.all_too_large:
         return None
     return (
-        f"The embedding needs one row per id ({e.survey.most + 1} or more). "
+        f"The embedding needs one row per id ({clues.survey.most + 1} or more). "
         "Check that the ids come from the vocabulary that it was built for."
     )
 
 
-def _edge_past_the_last_node(e: Evidence) -> str | None:
-    in_a_library = e.finding.came_through("torch_geometric/") or e.finding.came_through("dgl/")
+def _edge_past_the_last_node(clues: Clues) -> str | None:
+    in_a_library = clues.finding.came_through("torch_geometric/") or clues.finding.came_through("dgl/")
     if not (
-        e.all_too_large and (in_a_library or e.finding.line_mentions(r"(?i)(?<![a-z])(edges?|nodes?|adj)(?![a-z])"))
+        clues.all_too_large
+        and (in_a_library or clues.finding.line_mentions(r"(?i)(?<![a-z])(edges?|nodes?|adj)(?![a-z])"))
     ):
         return None
     return (
-        f"If these are graph edges, one points past the last node: they need {e.survey.most + 1} rows, and there "
-        f"are {e.size}. Check the node count, and renumber the edges after filtering or batching."
+        f"If these are graph edges, one points past the last node: they need {clues.survey.most + 1} rows, and there "
+        f"are {clues.size}. Check the node count, and renumber the edges after filtering or batching."
     )
 
 
-def _negative_index(e: Evidence) -> str | None:
-    if e.requirement.low == 0 and e.survey.most < 0:
+def _negative_index(clues: Clues) -> str | None:
+    if clues.requirement.low == 0 and clues.survey.most < 0:
         return "Unlike x[...], this op does not count from the end. Mask out padding, or add the size to the index."
     return None
 
 
-def _not_finite(e: Evidence) -> str | None:
-    if not e.survey.not_finite:
+def _not_finite(clues: Clues) -> str | None:
+    if not clues.survey.not_finite:
         return None
     return (
         "NaN and inf are made upstream. Usual causes: an overflow in half precision, a temperature near 0, "
@@ -233,50 +239,50 @@ def _not_finite(e: Evidence) -> str | None:
     )
 
 
-def _logits_given_to_bce(e: Evidence) -> str:
+def _logits_given_to_bce(clues: Clues) -> str:
     return "These look like logits. Use BCEWithLogitsLoss (binary_cross_entropy_with_logits), which takes them as is."
 
 
-def _probabilities_stored_as_bytes(e: Evidence) -> str | None:
-    return "This looks like a mask stored as 0 and 255. Divide it by 255." if e.survey.few == [255] else None
+def _probabilities_stored_as_bytes(clues: Clues) -> str | None:
+    return "This looks like a mask stored as 0 and 255. Divide it by 255." if clues.survey.few == [255] else None
 
 
-def _logits_given_to_multinomial(e: Evidence) -> str:
+def _logits_given_to_multinomial(clues: Clues) -> str:
     return "If these are logits or log-probabilities, apply softmax first."
 
 
-def _row_is_masked_out(e: Evidence) -> str:
+def _row_is_masked_out(clues: Clues) -> str:
     return "There is nothing to draw from that row. Look upstream for a mask or a filter that removes every choice."
 
 
-def _offsets_are_ends(e: Evidence) -> str | None:
-    if e.requirement.argument != "offs":
+def _offsets_are_ends(clues: Clues) -> str | None:
+    if clues.requirement.argument != "offs":
         return None
     return (
         "Each offset is the end of a group. Count the rows of each group after any dropping or padding, and sum those."
     )
 
 
-def _sparse_size_is_too_small(e: Evidence) -> str | None:
-    if not e.all_too_large:
-        return "Sparse indices do not count from the end. Leave padding out." if e.survey.most < 0 else None
-    return f"Make that dimension {e.survey.most + 1} or more, or renumber the indices from 0."
+def _sparse_size_is_too_small(clues: Clues) -> str | None:
+    if not clues.all_too_large:
+        return "Sparse indices do not count from the end. Leave padding out." if clues.survey.most < 0 else None
+    return f"Make that dimension {clues.survey.most + 1} or more, or renumber the indices from 0."
 
 
-def _boxes_lack_an_image_column(e: Evidence) -> str:
+def _boxes_lack_an_image_column(clues: Clues) -> str:
     return (
         "The first column of a box is the index of its image in this batch, and the corners follow. "
         "Or pass a list with one [boxes, 4] tensor for each image."
     )
 
 
-def _pivots_start_at_zero(e: Evidence) -> str:
-    if e.survey.few == [0]:
+def _pivots_start_at_zero(clues: Clues) -> str:
+    if clues.survey.few == [0]:
         return "Pivots from SciPy count from 0: add 1."
     return "Pass the pivots that lu_factor returned with this matrix."
 
 
-def _always(advice: str) -> Callable[[Evidence], str]:
+def _always(advice: str) -> Callable[[Clues], str]:
     return lambda _: advice
 
 
@@ -290,7 +296,7 @@ _LABEL_HINTS = (
     _too_few_classes,
     _stray_labels,
 )
-_HINTS: dict[Kind, tuple[Callable[[Evidence], str | None], ...]] = {
+_HINTS: dict[Kind, tuple[Callable[[Clues], str | None], ...]] = {
     Kind.LABEL: _LABEL_HINTS,
     Kind.CTC_LABEL: (_no_room_for_the_blank, _lengths_cover_padding, _too_few_classes),
     Kind.CLASS: _LABEL_HINTS,
@@ -316,8 +322,8 @@ _HINTS: dict[Kind, tuple[Callable[[Evidence], str | None], ...]] = {
 def hint(finding: Finding) -> str | None:
     """The first cause that fits, most specific first."""
     assert finding.survey is not None
-    evidence = Evidence(finding.requirement, finding.survey, finding.module, finding.layer, finding)
+    clues = Clues(finding.requirement, finding.survey, finding.module, finding.layer, finding)
     fitting = _HINTS.get(finding.requirement.kind, ())
     if finding.requirement.kind is Kind.INDEX and finding.concerns_labels:
         fitting = _LABEL_HINTS
-    return next(filter(None, (fits(evidence) for fits in fitting)), None)
+    return next(filter(None, (fits(clues) for fits in fitting)), None)

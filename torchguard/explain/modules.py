@@ -62,7 +62,7 @@ def locate(module: Module, roots: Iterable[Module]) -> Located | None:
 
 def all_models() -> list[Module]:
     """Every module in the process that is part of no other, the largest first. For use once the stack is gone."""
-    found = [each for each in gc.get_objects() if is_module(each) and internals.modules.is_initialized(each)]
+    found = [value for value in gc.get_objects() if is_module(value) and internals.modules.is_initialized(value)]
     parts = {id(child) for module in found for child in module.children()}
     return _largest_first(module for module in found if id(module) not in parts)
 
@@ -112,7 +112,8 @@ def last_layer_of_width(classes: int) -> Located | None:
     heads = [module for module, _ in running_modules() if getattr(module, "num_classes", None) == classes]
     for model in (*heads, *models):
         widths = (
-            (each, getattr(each, "out_features", getattr(each, "out_channels", None))) for each in model.modules()
+            (module, getattr(module, "out_features", getattr(module, "out_channels", None)))
+            for module in model.modules()
         )
         layer, width = [(None, None), *(pair for pair in widths if isinstance(pair[1], int))][-1]
         if layer is not None and width and (width == classes or (model in heads and width % classes == 0)):

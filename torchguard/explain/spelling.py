@@ -42,7 +42,7 @@ def op_name(op_path: str, origin: Origin) -> str:
     name += "_" * (name == "index_put" and name not in on_line and bool(origin.traced))  # a graph has no in-place ops
     if name in on_line:
         return name
-    outer = (each for each in _REACHED_FROM.get(name, ()) if each in on_line)
+    outer = (caller for caller in _REACHED_FROM.get(name, ()) if caller in on_line)
     return next(outer, {**_SUBSCRIPTS, **_RENAMED}.get(name, name))
 
 

@@ -31,7 +31,7 @@ class _Norm(Sizes):
     @property
     def parameters(self) -> list[Tensor | None]:
         """The weight and the bias."""
-        return [each if isinstance(each, Tensor) else None for each in (*self.args, None, None)[2:4]]
+        return [value if isinstance(value, Tensor) else None for value in (*self.args, None, None)[2:4]]
 
     @property
     def has_odd_parameters(self) -> bool:
@@ -49,7 +49,7 @@ class _Norm(Sizes):
     def is_valid(self) -> bool:
         shapes = [
             self.input.shape[-len(self.row_shape) :],
-            *(each.shape for each in self.parameters if each is not None),
+            *(parameter.shape for parameter in self.parameters if parameter is not None),
         ]
         return all(list(shape) == list(self.row_shape) for shape in shapes)
 
@@ -57,7 +57,7 @@ class _Norm(Sizes):
         return [Axis(size, [dim], dim) for dim, size in enumerate(self.input.shape[: -len(self.row_shape)])]
 
     def flattened(self, op: Callable[..., Any]) -> Any:
-        rest = [each.flatten() if isinstance(each, Tensor) else each for each in self.args[2:]]
+        rest = [value.flatten() if isinstance(value, Tensor) else value for value in self.args[2:]]
         if rest[0] is None:
             rest[0] = torch.ones_like(rest[1])
         return op(self.input.flatten(-len(self.row_shape)), [math.prod(self.row_shape)], *rest).view(self.input.shape)

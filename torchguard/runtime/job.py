@@ -30,7 +30,7 @@ def groups_that_share(parameters: Sequence[torch.Tensor]) -> list[Any]:
     """The process groups over which they are sharded. Under DDP there are none: every rank has the same gradients."""
     if not has_other_ranks():
         return []
-    meshes = dict.fromkeys(each.device_mesh for each in parameters if hasattr(each, "device_mesh"))
+    meshes = dict.fromkeys(parameter.device_mesh for parameter in parameters if hasattr(parameter, "device_mesh"))
     groups = [mesh.get_group(dim) for mesh in meshes for dim in range(mesh.ndim)]
     return groups or [distributed.group.WORLD] * any(map(internals.tensors.is_flattened_by_fsdp, parameters))
 

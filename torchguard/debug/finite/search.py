@@ -44,7 +44,7 @@ def is_bad(tensor: Any, *, may_be_a_mask: bool = False) -> bool:
 
 
 def bad_parameters(model: Module) -> Iterator[tuple[str, Tensor]]:
-    return ((name, each) for name, each in model.named_parameters() if is_bad(each))
+    return ((name, parameter) for name, parameter in model.named_parameters() if is_bad(parameter))
 
 
 def bad_buffers(model: Module) -> Iterator[tuple[str, Tensor]]:
@@ -91,16 +91,16 @@ def of_parameter(parameter: Tensor, models: Sequence[Module]) -> Source:
 def owner_of(parameter: Tensor, models: Sequence[Module]) -> tuple[str, Located | None]:
     for model in models:
         for path, module in model.named_modules():
-            for name, each in module.named_parameters(recurse=False):
-                if each is parameter:
+            for name, own in module.named_parameters(recurse=False):
+                if own is parameter:
                     return ".".join(filter(None, (path, name))), Located.of(model, path, module)
     return summary(parameter), None
 
 
 def source_of_gradients(bad: Sequence[Tensor], every: Sequence[Tensor], models: Sequence[Module]) -> Source:
     """A NaN spreads towards the input, so the last layer that has one is nearest to where it began."""
-    order = {id(each): at for model in models for at, each in enumerate(model.parameters())}
-    name, owner = owner_of(max(bad, key=lambda each: order.get(id(each), -1)), models)
+    order = {id(parameter): at for model in models for at, parameter in enumerate(model.parameters())}
+    name, owner = owner_of(max(bad, key=lambda parameter: order.get(id(parameter), -1)), models)
     if len(bad) == len(every):
         what = f"the backward pass, after {owner or name}: every gradient has it (unless clipping spread it)"
     else:
@@ -113,7 +113,7 @@ def _nodes(root: Any) -> list[Any]:
     found = [root] if root is not None else []
     seen = set(found)
     for node in found:
-        following = {each for each in internals.autograd.next_nodes(node) if each is not None and each not in seen}
+        following = set(internals.autograd.next_nodes(node)) - {None} - seen
         seen |= following
         found += sorted(following, key=internals.autograd.sequence_number, reverse=True)
         if len(found) > _MOST_NODES:
@@ -127,19 +127,21 @@ def _in_graph(value: Tensor, models: Sequence[Module]) -> Source | None:
         return None
     for may_be_a_mask in (True, False):
         for node in nodes:
-            saved = [
-                (name, each)
-                for name, each in internals.autograd.saved_tensors(node)
-                if not re.search("mask|bias", name)
+            saved = internals.autograd.saved_tensors(node)
+            bad = [
+                (name, tensor)
+                for name, tensor in saved
+                if not re.search("mask|bias", name) and is_bad(tensor, may_be_a_mask=may_be_a_mask)
             ]
-            inputs = (each for name, each in saved if not _is_a_result(name) and not name.startswith("running"))
-            for tensor in (each for each in inputs if is_bad(each, may_be_a_mask=may_be_a_mask)):
+            for name, tensor in bad:
+                if _is_a_result(name) or name.startswith("running"):
+                    continue
                 if tensor.grad_fn is None and isinstance(node, internals.autograd.CustomBackward):
                     return _made_by(node, models)  # it may have saved a value of its own, as compiled code does
                 if tensor.grad_fn is None:
                     return _of_input(tensor, node, models)
                 return _made_by(tensor.grad_fn, models)
-            if any(is_bad(each, may_be_a_mask=may_be_a_mask) for name, each in saved if _is_a_result(name)):
+            if any(_is_a_result(name) for name, _ in bad):
                 return _made_by(node, models)
     return _made_by(value.grad_fn, models)
 
@@ -170,13 +172,13 @@ def _made_by(start: Any, models: Sequence[Module]) -> Source:
     """All that autograd saved earlier is finite. So the suspects reach back to the ops that saved their inputs."""
     suspects, has_unseen_input = [start], False
     for node in suspects:
-        saved = [name for name, each in internals.autograd.saved_tensors(node) if is_readable(each)]
+        saved = [name for name, tensor in internals.autograd.saved_tensors(node) if is_readable(tensor)]
         if not any(not _is_a_result(name) for name in saved) and len(suspects) < 20:
-            has_unseen_input |= any(each is None for each in internals.autograd.next_nodes(node))
-            earlier = (
-                each for each in internals.autograd.next_nodes(node) if each is not None and each not in suspects
-            )
-            suspects += [each for each in earlier if not hasattr(each, "variable") and not _saved_its_result(each)]
+            inputs = internals.autograd.next_nodes(node)
+            has_unseen_input |= None in inputs
+            for earlier in filter(None, inputs):
+                if earlier not in suspects and not hasattr(earlier, "variable") and not _saved_its_result(earlier):
+                    suspects.append(earlier)
     if (has_unseen_input or isinstance(start, internals.autograd.CustomBackward)) and (found := _among_variables()):
         return found
     names = list(dict.fromkeys(name for name in map(op_of, suspects[::-1]) if not _ONLY_MOVE_VALUES.search(name)))

@@ -59,7 +59,9 @@ def from_input_sizes(size: Any, user: Node) -> Any:
 
     def combine(function: Any, *operands: Any) -> Node:
         node = user.graph.call_function(function, operands)
-        node.meta["val"] = function(*(each.meta["val"] if isinstance(each, Node) else each for each in operands))
+        node.meta["val"] = function(
+            *(operand.meta["val"] if isinstance(operand, Node) else operand for operand in operands)
+        )
         return node
 
     def build(term: Any) -> Any:
@@ -101,7 +103,9 @@ def _elements(node: Node) -> int:
 def _may_outgrow_its_inputs(node: Node) -> bool:
     """With dynamic shapes, `pos[:, None] - pos` may be small now and huge later."""
     inputs = [
-        each for each in ancestors([node]) if each.op in _INPUTS and isinstance(each.meta.get("val"), torch.Tensor)
+        ancestor
+        for ancestor in ancestors([node])
+        if ancestor.op in _INPUTS and isinstance(ancestor.meta.get("val"), torch.Tensor)
     ]
     return _dynamic_dimensions(node) > max([1, *map(_dynamic_dimensions, inputs)])
 
@@ -112,7 +116,7 @@ def _dynamic_dimensions(node: Node) -> int:
     def elements(size_of_symbols: int) -> float:
         formulas = [internals.inductor.formula_of(size) for size in node.meta["val"].shape if not isinstance(size, int)]
         return math.prod(
-            abs(float(each.subs(dict.fromkeys(each.free_symbols, size_of_symbols)))) or 1 for each in formulas
+            abs(float(formula.subs(dict.fromkeys(formula.free_symbols, size_of_symbols)))) or 1 for formula in formulas
         )
 
     return round(math.log2(elements(1 << 17) / elements(1 << 16)))

@@ -120,6 +120,6 @@ def _function_name(meta: Mapping[str, Any]) -> str:
 
 def origins_digest(module: Any) -> str:
     """Changes whenever anything changes that a check would quote, or that pauses one."""
-    graphs = [each.graph for each in module.modules() if isinstance(each, GraphModule)] if module is not None else []
+    graphs = [part.graph for part in module.modules() if isinstance(part, GraphModule)] if module is not None else []
     origins = [(_origin(node.meta), whole_graph.is_paused(node.meta)) for graph in graphs for node in graph.nodes]
     return hashlib.sha256(repr(origins).encode()).hexdigest()
