@@ -14,14 +14,16 @@ from .snapshots import TensorSnapshot, bits
 MOST_SHOWN = 4
 
 
-def differences_by_mode(program, device, modes, may_say=None, tolerance=0, with_values=True):
+def differences_by_mode(
+    program, device, modes, may_say=None, tolerance=0, with_values=True, plain_mode=contextlib.nullcontext
+):
     """The modes that change the program, each with a list of what it changes."""
     torchguard.uninstall()
-    plain = outcome_of(program, device, contextlib.nullcontext, with_values)
+    plain = outcome_of(program, device, plain_mode, with_values)
 
-    def compare(name):
+    def compare(name, is_patient=False):
         try:
-            guarded = outcome_of(program, device, modes[name], with_values)
+            guarded = outcome_of(program, device, modes[name], with_values, is_patient)
         except Exception:
             return [f"raised: {traceback.format_exc(limit=-8)}"], []
         excuses = (may_say or {}).get(name, ())
@@ -32,9 +34,7 @@ def differences_by_mode(program, device, modes, may_say=None, tolerance=0, with_
         print(f"mode {name}", flush=True)  # all that is left to read after a crash
         changes, longer_lives = compare(name)
         if longer_lives and not changes:
-            # torch's own threads let go of a tensor a moment after their work is done. What the guard keeps, it
-            # keeps again.
-            changes, longer_lives = compare(name)
+            changes, longer_lives = compare(name, is_patient=True)
         if changes or longer_lives:
             found[name] = changes + longer_lives
     return found
@@ -72,13 +72,15 @@ def changed_values(plain, guarded, tolerance=0):
 def _changes_of_tensor(expected, actual, tolerance):
     if actual.weak_references > expected.weak_references:
         yield "gained a weak reference"
+    for attribute in sorted(actual.attributes - expected.attributes):
+        yield f"gained the attribute {attribute}"
     for name, value in expected.metadata.items():
         # Code that runs eagerly instead of compiled has other autograd nodes.
         if actual.metadata[name] != value and not (name == "grad_fn" and tolerance):
             yield f"has {name} {actual.metadata[name]}, not {value}"
-    if all(actual.metadata[name] == expected.metadata[name] for name in ("shape", "dtype")):
-        if not all(_are_equal(*pair, tolerance) for pair in zip(expected.values, actual.values)):
-            yield "has other values"
+    are_alike = all(actual.metadata[name] == expected.metadata[name] for name in ("shape", "dtype"))
+    if are_alike and not all(_are_equal(*pair, tolerance) for pair in zip(expected.values, actual.values)):
+        yield "has other values"
 
 
 def _are_equal(expected, actual, tolerance):

@@ -52,9 +52,9 @@ def _marks(device, may_crash):
 
 
 def _run_in_own_process(test):
-    command = ["-m", "pytest", "-q", "-s", "-rN", "-p", "no:cacheprovider", test.nodeid]
+    command = ["-m", "pytest", "-q", "-s", "-rN", "--tb=short", "--show-capture=no", "-p", "no:cacheprovider"]
     folder = test.config.rootpath
-    finished = support.python(*command, cwd=folder, timeout=_SECONDS_UNTIL_HUNG, **{_IN_OWN_PROCESS: "1"})
+    finished = support.python(*command, test.nodeid, cwd=folder, timeout=_SECONDS_UNTIL_HUNG, **{_IN_OWN_PROCESS: "1"})
     if finished.returncode or "1 passed" not in finished.stdout:
-        output = finished.stdout + finished.stderr[:3000]
+        output = finished.stdout + "\n".join(finished.stderr.splitlines()[:20])
         pytest.fail(f"the process ended with status {finished.returncode}:\n{output}", pytrace=False)

@@ -7,6 +7,7 @@ import logging
 import random
 import re
 import sys
+import time
 import warnings
 
 import numpy
@@ -29,9 +30,9 @@ class Outcome:
 class Run:
     """A program's argument. The lifetime of each tensor that it makes, places or records is followed."""
 
-    def __init__(self, device, outcome, with_values):
+    def __init__(self, device, outcome, with_values, is_patient):
         self.device = device
-        self._outcome, self._with_values = outcome, with_values
+        self._outcome, self._with_values, self._is_patient = outcome, with_values, is_patient
         self._storages = []
 
     def place(self, value):
@@ -65,6 +66,8 @@ class Run:
         return value
 
     def note_what_is_alive(self, moment):
+        if self._is_patient:
+            time.sleep(0.05)  # torch's own threads let go of a tensor only after they have reported their work done
         self._outcome.alive[moment] = {path for path, storage in self._storages if not storage.expired()}
 
     def _follow(self, path, leaf):
@@ -72,9 +75,9 @@ class Run:
             self._storages += [(path, storage) for storage in snapshots.storage_references(leaf)]
 
 
-def outcome_of(program, device, mode, with_values=True):
+def outcome_of(program, device, mode, with_values=True, is_patient=False):
     outcome = Outcome()
-    run = Run(device, outcome, with_values)
+    run = Run(device, outcome, with_values, is_patient)
     _forget_compiled_code()
     _seed(device)
     with _collector_off(), _logging_into(outcome.said), warnings.catch_warnings(record=True) as caught:

@@ -15,6 +15,7 @@ _COMPARED_AS_THEY_ARE = (type(None), bool, int, str, bytes, torch.dtype, torch.d
 class TensorSnapshot:
     metadata: dict
     weak_references: int
+    attributes: set
     values: list  # a copy on the CPU of each dense part
 
 
@@ -78,12 +79,11 @@ def snapshot(tensor, with_values=True):
         "layout": tensor.layout,
         "requires_grad": tensor.requires_grad,
         "grad_fn": tensor.grad_fn and tensor.grad_fn.name(),
-        "attributes": sorted(vars(tensor)),
     }
     parts = dense_parts(tensor)
     metadata["shape"] = [tuple(part.shape) for part in parts or [tensor]]
     metadata["strides"] = [part.stride() for part in parts or [tensor]]
-    return TensorSnapshot(metadata, weak_references, [_copy(part) for part in parts if with_values])
+    return TensorSnapshot(metadata, weak_references, set(vars(tensor)), [_copy(part) for part in parts if with_values])
 
 
 def _copy(tensor):

@@ -138,7 +138,7 @@ def hopper(monkeypatch):
 
 
 @pytest.mark.usefixtures("hopper")
-@correct_program(since=(2, 9), devices=CUDA, may_crash=True, with_values=False, may_say=RUNS_EAGERLY)
+@correct_program(since=(2, 9), devices=CUDA, may_crash=True, may_say=RUNS_EAGERLY)
 def test_experts_with_groups_of_uneven_sizes(run):
     def experts(tokens, weights, offsets):
         return torch._grouped_mm(tokens, weights.transpose(1, 2), offsets)

@@ -71,7 +71,7 @@ MEDDLING = {
     "result[0].grad has other values": double_the_gradient,
     "has strides [(1, 3)], not [(3, 1)]": change_the_strides,
     "has dtype torch.float64": lambda y: y.double(),
-    "has attributes ['seen']": lambda y: setattr(y, "seen", True),
+    "gained the attribute seen": lambda y: setattr(y, "seen", True),
     "random state of torch": lambda y: torch.rand(1).item(),
     "random state of Python": lambda y: random.random(),
     "random state of numpy": lambda y: numpy.random.rand(),

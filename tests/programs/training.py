@@ -28,10 +28,11 @@ def batch(run):
 
 def train(run, model, forward=None, optimizer=None, batches=None):
     """`forward` stands in for calling the model. Return all that the steps changed."""
+    forward = model if forward is None else forward
     optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     for inputs, labels in (batch(run) for _ in range(2)) if batches is None else batches:
         optimizer.zero_grad()
-        logits = (forward or model)(inputs.to(run.device))
+        logits = forward(inputs.to(run.device))
         loss = functional.cross_entropy(logits, labels.to(run.device))
         loss.backward()
         optimizer.step()
