@@ -75,8 +75,7 @@ def _changes_of_tensor(expected, actual, tolerance):
     for attribute in sorted(actual.attributes - expected.attributes):
         yield f"gained the attribute {attribute}"
     for name, value in expected.metadata.items():
-        # Code that runs eagerly instead of compiled has other autograd nodes.
-        if actual.metadata[name] != value and not (name == "grad_fn" and tolerance):
+        if actual.metadata[name] != value:
             yield f"has {name} {actual.metadata[name]}, not {value}"
     are_alike = all(actual.metadata[name] == expected.metadata[name] for name in ("shape", "dtype"))
     if are_alike and not all(_are_equal(*pair, tolerance) for pair in zip(expected.values, actual.values)):

@@ -90,7 +90,7 @@ def outcome_of(program, device, mode, with_values=True, is_patient=False):
             _forget_compiled_code()
     outcome.random_state = _random_state(device)
     outcome.warnings = {_without_addresses(f"{warning.category.__name__}: {warning.message}") for warning in caught}
-    outcome.said += [f"unchecked: {reason}" for reason in report.unchecked] if report else []
+    outcome.said += [f"unchecked: {reason}" for reason in getattr(report, "unchecked", ())]
     return outcome
 
 

@@ -78,7 +78,7 @@ def snapshot(tensor, with_values=True):
         "device": tensor.device,
         "layout": tensor.layout,
         "requires_grad": tensor.requires_grad,
-        "grad_fn": tensor.grad_fn and tensor.grad_fn.name(),
+        "is_leaf": tensor.is_leaf,
     }
     parts = dense_parts(tensor)
     metadata["shape"] = [tuple(part.shape) for part in parts or [tensor]]
