@@ -192,7 +192,7 @@ def test_torchvisions_random_transforms(run):
 
 IMAGE_MODELS = {
     "swin": lambda: timm.models.SwinTransformer(
-        16, 2, 3, CLASSES, embed_dim=8, depths=[2], num_heads=[2], window_size=4
+        32, 4, 3, CLASSES, embed_dim=8, depths=[2], num_heads=[2], window_size=4
     ),
     "convnext": lambda: timm.models.ConvNeXt(
         3, CLASSES, depths=[1] * 4, dims=[4] * 4, patch_size=2, drop_path_rate=0.2
@@ -203,7 +203,7 @@ IMAGE_MODELS = {
 @correct_program(devices=CPU, cases=IMAGE_MODELS)
 def test_timm_with_mixup(run, build):
     model, mixup = build(), timm.data.Mixup(num_classes=CLASSES)
-    batches = (mixup(run.randn(2, 3, 16, 16), run.ids(CLASSES, 2)) for _ in range(2))
+    batches = (mixup(run.randn(2, 3, 32, 32), run.ids(CLASSES, 2)) for _ in range(2))
     return train(run, model, optimizer=timm.optim.create_optimizer_v2(model, "lamb", lr=0.01), batches=batches)
 
 

@@ -30,7 +30,7 @@ def test_a_checkpoint_that_is_not_reentrant(run):
     return train_checkpointed(run, use_reentrant=False)
 
 
-@correct_program(since=(2, 4), cases={"saves_lookups": "embedding", "saves_reductions": "aminmax"})
+@correct_program(since=(2, 5), cases={"saves_lookups": "embedding", "saves_reductions": "aminmax"})
 def test_a_selective_checkpoint(run, name):
     """It replays saved results by counting ops, so one op more in either pass would upset it."""
     saved = [getattr(torch.ops.aten, name).default, torch.ops.aten.addmm.default]

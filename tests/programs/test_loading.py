@@ -36,7 +36,7 @@ def test_a_loader(run, make):
     return train(run, Classifier(), batches=make())
 
 
-@correct_program(devices=CPU)
+@correct_program(since=(1, 10), devices=CPU)
 def test_a_sampler_of_tensors(run):
     order = run.follow(torch.randperm(8))
     return train(run, Classifier(), batches=data.DataLoader(dataset(), 4, sampler=order))

@@ -107,7 +107,7 @@ def test_a_dynamically_quantized_model(run):
 
 @correct_program(devices=CPU)
 def test_mkldnn_tensors(run):
-    return functional.avg_pool2d(run.randn(1, 2, 4, 4).to_mkldnn(), 2).to_dense()
+    return functional.avg_pool2d(run.randn(1, 2, 4, 4).to_mkldnn(), 2, 2).to_dense()
 
 
 @correct_program(since=(2, 4), devices=CPU, cases={"float16": torch.float16, "bfloat16": torch.bfloat16})

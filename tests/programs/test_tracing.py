@@ -2,6 +2,7 @@
 
 import io
 
+import pytest
 import torch
 from torch import nn
 from torch.nn import functional
@@ -111,14 +112,20 @@ def test_fx(run):
     return traced.code, train(run, traced)
 
 
+has_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+
+
+@has_torchscript
 @correct_program()
 def test_torchscript(run):
     return train(run, torch.jit.script(run.place(Classifier())))
 
 
+@has_torchscript
 @correct_program()
 def test_jit_trace_saved_and_loaded(run):
     traced, file = torch.jit.trace(run.place(Classifier()), batch(run)[:1]), io.BytesIO()
     torch.jit.save(traced, file)
     file.seek(0)
-    return [node.kind() for node in traced.inlined_graph.nodes()], train(run, torch.jit.load(file))
+    graph = traced.inlined_graph
+    return [node.kind() for node in graph.nodes()], train(run, torch.jit.load(file))
