@@ -68,6 +68,8 @@ class Run:
     def note_what_is_alive(self, moment):
         if self._is_patient:
             time.sleep(0.05)  # torch's own threads let go of a tensor only after they have reported their work done
+            if _has_compiled():
+                gc.collect()  # Dynamo leaves cycles, and when it collects them depends on how many frames it saw
         self._outcome.alive[moment] = {path for path, storage in self._storages if not storage.expired()}
 
     def _follow(self, path, leaf):
@@ -98,12 +100,16 @@ def _without_addresses(text):
     return re.sub("0x[0-9a-f]+", "0x", text)
 
 
+def _has_compiled():
+    utilities = sys.modules.get("torch._dynamo.utils")
+    return utilities is not None and any(utilities.counters.values())
+
+
 def _forget_compiled_code():
     """Each mode has to compile for itself, and the guard would rightly report the graphs of the plain run."""
-    utilities = sys.modules.get("torch._dynamo.utils")
-    if utilities and any(utilities.counters.values()):
+    if _has_compiled():
         torch._dynamo.reset()
-        utilities.counters.clear()
+        torch._dynamo.utils.counters.clear()
 
 
 def _seed(device):

@@ -1,6 +1,7 @@
 """Distributed training, on one rank."""
 
 import contextlib
+import itertools
 import tempfile
 
 import torch
@@ -21,10 +22,14 @@ def process_group():
             distributed.destroy_process_group()
 
 
+_mesh_numbers = itertools.count()
+
+
 def mesh():
+    """With a new name, or DTensor would reuse the plain run's plans instead of making them under the guard."""
     from torch.distributed.device_mesh import init_device_mesh
 
-    return init_device_mesh("cpu", (1,))
+    return init_device_mesh("cpu", (1,), mesh_dim_names=(f"ranks{next(_mesh_numbers)}",))
 
 
 DDP_OPTIONS = {

@@ -90,9 +90,9 @@ def test_pruning(run):
 
 @correct_program()
 def test_tied_weights_that_are_renormalized(run):
-    model = nn.Sequential(nn.EmbeddingBag(10, 4, max_norm=1.0), nn.Linear(4, 10))
+    model = nn.Sequential(nn.Embedding(10, 4, max_norm=1.0), nn.Linear(4, 10))
     model[1].weight = model[0].weight
-    return train(run, run.place(model))
+    return train(run, run.place(model), lambda ids: model(ids).mean(1))
 
 
 @correct_program(cases={"contiguous": torch.contiguous_format, "channels_last": torch.channels_last})
