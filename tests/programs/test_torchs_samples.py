@@ -5,11 +5,13 @@ Importing them takes seconds, so the tests are numbered shares of the lists, whi
 
 import functools
 import itertools
+import re
 
 import pytest
 import torch
 
-from ..support import since
+from ..rules.test_opinfo import NAMES as GUARDED_OPS
+from ..support import ON_STAND_IN, since
 from .comparison import differences_by_mode, in_words
 from .modes import MODES
 from .training import descend
@@ -17,9 +19,10 @@ from .training import descend
 pytestmark = [since(2, 4), pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 SHARES = 8
-# Under any dispatch mode, and so under finite="op", torch differentiates these by a formula that gives the same values
-# with other strides or another sign of zero. There they are compared with a mode that does nothing.
-OTHER_FORMULA_UNDER_A_DISPATCH_MODE = {"max", "min", "median", "nanmedian", "ormqr"}
+# Under any dispatch mode, and so under finite="op", torch differentiates these by another formula, whose result has
+# other strides, last bits or signs of zero. There they are compared with a mode that does nothing.
+OTHER_FORMULA_UNDER_A_DISPATCH_MODE = {"max", "min", "ormqr", "cumprod", "masked.cumprod", "linalg.vander"}
+READS_UNINITIALISED_MEMORY = re.compile("empty|lstsq")
 DTYPES = [torch.float32, torch.int64, torch.complex64, torch.bool]  # the first that an op supports
 
 
@@ -88,14 +91,14 @@ def idle_dispatch_mode():
     return Idle()
 
 
-def differences_of(info, program, with_values=True):
+def differences_of(info, program, device="cpu", with_values=True):
     if info.name not in OTHER_FORMULA_UNDER_A_DISPATCH_MODE:
-        return differences_by_mode(program, "cpu", MODES, with_values=with_values)
+        return differences_by_mode(program, device, MODES, with_values=with_values)
     modes = dict(MODES)
     op_level = {"finite_op": modes.pop("finite_op")}
     return {
-        **differences_by_mode(program, "cpu", modes),
-        **differences_by_mode(program, "cpu", op_level, plain_mode=idle_dispatch_mode),
+        **differences_by_mode(program, device, modes),
+        **differences_by_mode(program, device, op_level, plain_mode=idle_dispatch_mode),
     }
 
 
@@ -106,21 +109,43 @@ def assert_unchanged(differences_by_name):
         pytest.fail("\n".join(changed), pytrace=False)
 
 
+def is_repeatable(info, device):
+    if device == "cuda" and not ON_STAND_IN:
+        return False  # a card adds with atomics, in any order
+    return not (getattr(info, "has_nondeterministic_output", False) or READS_UNINITIALISED_MEMORY.search(info.name))
+
+
+def differences_of_ops(infos, device):
+    found = {}
+    for info in infos:
+        dtype = next((dtype for dtype in DTYPES if dtype in info.supported_dtypes(device)), None)
+        if dtype is None or "jiterator" in info.name:
+            continue  # it exists only on CUDA
+        is_inexact = dtype.is_floating_point or dtype.is_complex
+        has_gradient = is_inexact and info.supports_autograd and dtype in info.supported_backward_dtypes(device)
+        program = functools.partial(call_op, info, some(info.sample_inputs(device, dtype, requires_grad=has_gradient)))
+        found[f"{info.name} {info.variant_test_name}"] = differences_of(
+            info, program, device, is_repeatable(info, device)
+        )
+    return found
+
+
 @pytest.mark.parametrize("share", range(SHARES))
 def test_every_op(share):
     from torch.testing._internal.common_methods_invocations import op_db
 
-    found = {}
-    for info in op_db[share::SHARES]:
-        dtype = next((dtype for dtype in DTYPES if dtype in info.supported_dtypes("cpu")), None)
-        if dtype is None or "jiterator" in info.name:
-            continue  # it exists only on CUDA
-        is_inexact = dtype.is_floating_point or dtype.is_complex
-        has_gradient = is_inexact and info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
-        program = functools.partial(call_op, info, some(info.sample_inputs("cpu", dtype, requires_grad=has_gradient)))
-        is_repeatable = not info.has_nondeterministic_output and "empty" not in info.name
-        found[f"{info.name} {info.variant_test_name}"] = differences_of(info, program, with_values=is_repeatable)
-    assert_unchanged(found)
+    assert_unchanged(differences_of_ops(op_db[share::SHARES], "cpu"))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", GUARDED_OPS)
+def test_each_guarded_op_on_cuda(name, gpu_values):
+    """Only there do checks wait or record."""
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    if ON_STAND_IN and name.endswith("embedding_bag"):
+        pytest.skip("the stand-in cannot compute the gradient of a sum of bags")
+    assert_unchanged(differences_of_ops([info for info in op_db if info.name == name], "cuda"))
 
 
 @pytest.mark.parametrize("share", range(SHARES))
