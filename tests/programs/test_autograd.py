@@ -56,7 +56,7 @@ def test_saved_tensor_hooks_see_the_same_tensors(run):
 
 @correct_program(since=(1, 10))
 def test_offloading_saved_tensors(run):
-    with torch.autograd.graph.save_on_cpu(pin_memory=run.device == "cuda"):
+    with torch.autograd.graph.save_on_cpu():
         return train(run, run.place(Classifier()))
 
 

@@ -130,6 +130,21 @@ def test_a_model_on_both_devices(run):
 
 
 @pytest.fixture
+def two_cards():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs a second card")
+
+
+@pytest.mark.usefixtures("two_cards")
+@correct_program(since=(2, 4), devices=CUDA)
+def test_a_model_split_over_two_cards(run):
+    table, weight = run.leaf(10, 4), run.randn(4, 3).to("cuda:1").requires_grad_()
+    logits = table[run.ids(10, 5)].to("cuda:1") @ weight
+    descend(run, functional.cross_entropy(logits, run.ids(3, 5).to("cuda:1")), table, weight)
+    return torch.cuda.current_device()
+
+
+@pytest.fixture
 def hopper(monkeypatch):
     """The stand-in reads its capability when the process starts."""
     monkeypatch.setenv("DRYGPU_CAPABILITY", "90")
