@@ -26,7 +26,10 @@ def test_a_subclass_sees_only_the_programs_calls(run):
     return dict(calls), table
 
 
-@correct_program(since=(2, 4), devices=CPU, may_crash=True)
+LEFT_UNCHECKED = {mode: ["tensor subclasses with a dispatch of their own"] for mode in ("finite_step", "finite_op")}
+
+
+@correct_program(since=(2, 4), devices=CPU, may_crash=True, may_say=LEFT_UNCHECKED)
 def test_a_wrapper_subclass(run):
     from torch.testing._internal.two_tensor import TwoTensor
 
