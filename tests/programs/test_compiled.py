@@ -4,19 +4,19 @@ import pytest
 import torch
 from torch.nn import functional
 
-from .rows import CPU, RUNS_EAGERLY, correct_program
+from .rows import CPU, RUNS_EAGERLY, TRACES_UNDER_A_MODE, correct_program
 from .training import Classifier, descend, train
 
 COMPILED = {"may_say": RUNS_EAGERLY, "tolerance": 1e-5}
 
 
-@correct_program(since=(2, 4), **COMPILED)
+@correct_program(since=(2, 4), modes_since=TRACES_UNDER_A_MODE, **COMPILED)
 def test_aot_eager(run):
     model = run.place(Classifier())
     return train(run, model, torch.compile(model, backend="aot_eager", fullgraph=True))
 
 
-@correct_program(since=(2, 4), devices=CPU, **COMPILED)
+@correct_program(since=(2, 4), devices=CPU, modes_since=TRACES_UNDER_A_MODE, **COMPILED)
 def test_dynamic_shapes_and_a_graph_break(run):
     @torch.compile(backend="aot_eager", dynamic=True)
     def lookup(table, ids):

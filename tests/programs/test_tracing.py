@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from .rows import CPU, RUNS_EAGERLY, correct_program
+from .rows import CPU, RUNS_EAGERLY, TRACES_UNDER_A_MODE, correct_program
 from .training import Classifier, batch, train
 
 
@@ -41,7 +41,7 @@ TRACING = {
 }
 
 
-@correct_program(since=(2, 4), cases=TRACING)
+@correct_program(since=(2, 4), cases=TRACING, modes_since=TRACES_UNDER_A_MODE)
 def test_make_fx(run, options):
     from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -54,7 +54,7 @@ def test_make_fx(run, options):
     return ops_of(graph.graph), table
 
 
-@correct_program(since=(2, 4))
+@correct_program(since=(2, 4), modes_since=TRACES_UNDER_A_MODE)
 def test_make_fx_of_a_whole_step(run):
     from torch.fx.experimental.proxy_tensor import make_fx
 

@@ -118,15 +118,15 @@ def _lines(result: Facts) -> Iterator[str]:
         yield f"- {problem['problem']}\n  {problem['remedy']}"
     if result.get("verified"):
         yield "\nKnown-bad calls, tried on card 0:"
-        for row in result["verified"]:
-            is_odd = row["verdict"] in (Verdict.STILL_WRONG.value, Verdict.SKIPPED.value)
-            verdict = row["verdict"].upper() if row["verdict"] == Verdict.STILL_WRONG.value else row["verdict"]
-            yield f"- {verdict}: {row['call']}: {row['condition']}" + f"\n  {row['detail']}" * is_odd
+        for call in result["verified"]:
+            is_odd = call["verdict"] in (Verdict.STILL_WRONG.value, Verdict.SKIPPED.value)
+            verdict = call["verdict"].upper() if call["verdict"] == Verdict.STILL_WRONG.value else call["verdict"]
+            yield f"- {verdict}: {call['call']}: {call['condition']}" + f"\n  {call['detail']}" * is_odd
     elif "verified" in result:
         yield "\nNothing was verified: that needs a working GPU."
     elif result["known_bad"]:
         yield "\nGPU calls that this torch gets wrong, and that torchguard reroutes:"
-        yield from (f"- {row['call']}: {row['condition']}" for row in result["known_bad"])
+        yield from (f"- {call['call']}: {call['condition']}" for call in result["known_bad"])
     elif result["torch"]:
         yield "\nNo known-bad call applies to this torch."
 

@@ -83,8 +83,9 @@ def _labels_hold_an_added_token(clues: Clues) -> str | None:
     ):
         return None
     return (
-        f"{clues.survey.value} lies just past the vocabulary, as a token does that was added to the tokenizer. If it is "
-        "padding, mask it with -100 in the labels. Otherwise call model.resize_token_embeddings(len(tokenizer))."
+        f"{clues.survey.value} lies just past the vocabulary, as a token does that was added to the tokenizer. "
+        "If it is padding, mask it with -100 in the labels. "
+        "Otherwise call model.resize_token_embeddings(len(tokenizer))."
     )
 
 
@@ -109,8 +110,8 @@ def _labels_start_at_one(clues: Clues) -> str | None:
     if _is_alone(clues):
         return None
     return (
-        f"The largest label is exactly {clues.size}. Either the labels count from 1, or there is one class more than the "
-        "model has; this batch is too small to tell. See whether any label in the dataset is 0."
+        f"The largest label is exactly {clues.size}. Either the labels count from 1, or there is one class more "
+        "than the model has; this batch is too small to tell. See whether any label in the dataset is 0."
     )
 
 
@@ -150,7 +151,8 @@ def _stray_labels(clues: Clues) -> str | None:
         return None
     if _is_alone(clues):
         where = "Mend it" if clues.finding.samples else "Find it in the data"
-        return f"One label in {clues.finding.size:,} suggests a stray sample. {where}. If more follow, check the class count."
+        total = clues.finding.size
+        return f"One label in {total:,} suggests a stray sample. {where}. If more follow, check the class count."
     return (
         f"The only bad labels are {listing([number(value) for value in clues.survey.few])}. "
         if len(clues.survey.few) > 1

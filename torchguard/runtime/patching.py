@@ -11,6 +11,7 @@ class _Patch(NamedTuple):
     owner: Any
     name: str
     original: Any
+    was_inherited: bool
     replacement: Any
 
 
@@ -27,7 +28,7 @@ class Patches:
         owner, name, original = wrapt.resolve_path(root, path)
         made = self._made  # if someone wraps ours in turn, it cannot be taken off, so it turns itself off
         replacement = wrapt.FunctionWrapper(original, wrapper, enabled=lambda: bool(made))
-        made.append(_Patch(owner, name, original, replacement))
+        made.append(_Patch(owner, name, original, name not in vars(owner), replacement))
         setattr(owner, name, replacement)
 
     def is_outermost(self, owner: Any, name: str) -> bool:
@@ -38,5 +39,9 @@ class Patches:
         made, self._made = self._made, []
         while made:
             patch = made.pop()
-            if vars(patch.owner).get(patch.name) is patch.replacement:
+            if vars(patch.owner).get(patch.name) is not patch.replacement:
+                continue
+            if patch.was_inherited:
+                delattr(patch.owner, patch.name)
+            else:
                 setattr(patch.owner, patch.name, patch.original)

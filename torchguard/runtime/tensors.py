@@ -109,7 +109,11 @@ def ravel(position: Sequence[int], shape: Sequence[int]) -> int:
 
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether its values lie in its own storage, at its strides. Those of a fake tensor or a wrapper do not."""
-    if internals.tensors.is_a_wrapper(tensor) or tensor.layout != torch.strided:
+    if (
+        internals.tensors.is_a_wrapper(tensor)
+        or tensor.layout != torch.strided
+        or internals.tensors.is_only_zeros(tensor)
+    ):
         return False
     return not (tensor.is_quantized or getattr(tensor, "is_nested", False) or getattr(tensor, "is_meta", False))
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ...runtime import internals, marks
 from ...runtime.origin import Origin
-from ...runtime.tensors import PLAIN_TYPES, Outline, compact
+from ...runtime.tensors import PLAIN_TYPES, Outline, compact, is_dense
 
 MOST_ENTRIES = 1 << 15  # in each of two generations; each takes 1 KiB on the device
 _DTYPES = {torch.float32, torch.bfloat16, torch.float16, torch.float64}
@@ -168,9 +168,7 @@ def live_tensors() -> Iterator[tuple[int, Tensor]]:
 
 def _storage_of(value: Any) -> Any:
     """None unless it is a plain tensor that holds floating-point values. FSDP frees a tensor and keeps its shape."""
-    if type(value) not in PLAIN_TYPES or value.dtype not in _DTYPES or value.layout is not torch.strided:
-        return None
-    if value.is_nested or value.is_meta or not value.numel() or internals.tensors.is_a_wrapper(value):
+    if type(value) not in PLAIN_TYPES or value.dtype not in _DTYPES or not is_dense(value) or not value.numel():
         return None
     storage = value.untyped_storage()
     return storage if storage.nbytes() else None

@@ -7,12 +7,14 @@ import enum
 import functools
 import math
 import threading
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
 import torch
 
 from ...runtime import device, internals, origin, stack
 from ...runtime.calls import Args, current_policy
+from ...runtime.installed import BUILD
+from ...runtime.patching import Patches
 from ...runtime.tensors import tensors_in
 from ...state.faults import absorb
 from ...state.policy import FiniteLevel, Policy
@@ -140,6 +142,7 @@ class Taping:
         with self._lock:
             if not self._users:
                 eager.run_compiled_code_eagerly(self._undo, _is_on_this_thread, _stepping_aside)
+                _let_subclasses_be_made(self._undo)
             self._users.add(settings)
         thread = self._thread
         if thread.mode is None:
@@ -158,6 +161,19 @@ class Taping:
         if not thread.users and thread.mode is not None and internals.modes.innermost_dispatch_mode() is thread.mode:
             thread.mode.__exit__(None, None, None)
             thread.mode = None
+
+
+def _let_subclasses_be_made(undo: contextlib.ExitStack) -> None:
+    """On torch 2.4 `as_subclass` fails under any mode, and with it lazy modules. It is known to work from 2.14."""
+
+    def unseen(as_subclass: Callable[..., Any], instance: Any, args: Any, kwargs: Any) -> Any:
+        with _stepping_aside():
+            return as_subclass(*args, **kwargs)
+
+    if BUILD.release < (2, 14):
+        patches = Patches()
+        patches.wrap(torch.Tensor, "as_subclass", unseen)
+        undo.callback(patches.undo)
 
 
 def _is_on_this_thread() -> bool:

@@ -25,7 +25,6 @@ LARGEST_COPY = 128 << 10  # bytes
 MOST_FIELDS = 64
 _MOST_BYTES = 16 << 20
 _PROBES = 64
-_PASS = "_torchguard_pass"  # an attribute of an iterator
 _MARK = "_torchguard_batch"
 
 
@@ -72,18 +71,19 @@ class BatchMemory:
     def __init__(self) -> None:
         self._recent: collections.deque[Batch] = collections.deque()
         self._bytes = 0
+        self._passes: dict[int, Pass] = {}  # by the iterator's id, since libraries copy and pickle its attributes
         self._lock = threading.Lock()
 
     def is_empty(self) -> bool:
         return not self._recent
 
     def remember_indices(self, iterator: Any, indices: Any) -> None:
-        loader_pass = _pass_of(iterator)
+        loader_pass = self._pass_of(iterator)
         if loader_pass.has_indices:
             loader_pass.indices[internals.loaders.number_being_sent(iterator)] = _plain_copy(indices)
 
     def remember_batch(self, iterator: Any, data: Any) -> None:
-        loader_pass = _pass_of(iterator)
+        loader_pass = self._pass_of(iterator)
         fields = [] if internals.modes.is_jit_tracing() else _fields_of(data)
         batch = Batch(
             number=internals.loaders.batches_delivered(iterator),
@@ -111,16 +111,16 @@ class BatchMemory:
             self._recent.clear()
             self._bytes = 0
 
+    def _pass_of(self, iterator: Any) -> Pass:
+        key = id(iterator)
+        if key not in self._passes:
+            self._passes[key] = Pass(internals.loaders.facts_of(iterator))
+            weakref.finalize(iterator, self._passes.pop, key)
+        return self._passes[key]
+
 
 def probe_step(count: int) -> int:
     return (count // _PROBES - 1) | 1  # odd, so that the probes do not all fall in one column
-
-
-def _pass_of(iterator: Any) -> Pass:
-    attributes = vars(iterator)
-    if _PASS not in attributes:
-        attributes[_PASS] = Pass(internals.loaders.facts_of(iterator))
-    return attributes[_PASS]  # type: ignore[no-any-return]
 
 
 def _plain_copy(indices: Any) -> Any:

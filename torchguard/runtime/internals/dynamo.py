@@ -37,6 +37,7 @@ def never_compiled(function: F) -> F:
             _set_eval_frame(prior)
 
     _skip_code(without_dynamo.__code__)
+    without_dynamo._torchdynamo_disable = True  # type: ignore[attr-defined]  # or a caller's trace would enter it
     return without_dynamo  # type: ignore[return-value]
 
 

@@ -10,6 +10,7 @@ private("torch.Tensor._base", (1, 5))
 private("torch.Tensor._version", (1, 5))
 _is_functorch_wrapper = private("torch._C._functorch.is_functorch_wrapped_tensor", (2, 0)) or never
 _is_functional = private("torch._is_functional_tensor", (2, 0)) or never
+_is_zero_tensor = private("torch.Tensor._is_zerotensor", (2, 0)) or never
 _PLAIN_DISPATCH = getattr(torch.Tensor, "__torch_dispatch__", None)
 
 
@@ -17,6 +18,11 @@ def is_a_wrapper(tensor: torch.Tensor) -> bool:
     """Whether something else stands behind it, as for a fake tensor, a DTensor or a tensor under `vmap`."""
     has_own_dispatch = getattr(type(tensor), "__torch_dispatch__", None) is not _PLAIN_DISPATCH
     return has_own_dispatch or _is_functorch_wrapper(tensor) or _is_functional(tensor)
+
+
+def is_only_zeros(tensor: torch.Tensor) -> bool:
+    """Whether it is one of autograd's tensors of zeros, which have no memory."""
+    return bool(_is_zero_tensor(tensor))
 
 
 def is_fake(tensor: torch.Tensor) -> bool:
