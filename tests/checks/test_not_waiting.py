@@ -182,6 +182,17 @@ def test_the_next_guarded_call_explains_and_so_does_each_one_after_it(gpu_values
 
 
 @new
+@each_case
+def test_it_is_explained_too_if_the_assert_arrives_at_once(case, gpu_values, stand_in):
+    if keeps_its_wait(case) or case.form == "no offsets":
+        pytest.skip("it is refused")
+    headline = str(refusal(prepare(case, case.bad, "cuda")[0])).splitlines()[0]
+    call, _ = prepare(case, case.bad, "cuda")
+    with stand_in.lagging(False):
+        assert lost(call).startswith(headline)
+
+
+@new
 @pytest.mark.loses_context
 @pytest.mark.parametrize("value", [255, -1])
 def test_a_large_mask_is_named_from_its_extremes(value, gpu_values):

@@ -9,7 +9,7 @@ import torch
 from . import unfinished
 
 COUNTERS = ("launches", "blocks", "refused", "stream_waits", "event_waits")
-SWITCHES = ("poisoned", "capturing")
+SWITCHES = ("poisoned", "capturing", "keeps_up")
 _IS_TORCH_1 = torch.__version__.startswith("1.")
 
 
@@ -66,6 +66,16 @@ def measure():
 def catch_up():
     """Let every stream of every device finish. It counts as no wait, and a failed assert arrives without raising."""
     _runtime.drygpu_catch_up()
+
+
+@contextlib.contextmanager
+def lagging(on=True):
+    """The device lags unless told not to. If it keeps up, an error surfaces at the next call and not only at a wait."""
+    before, state.keeps_up = state.keeps_up, not on
+    try:
+        yield
+    finally:
+        state.keeps_up = before
 
 
 @contextlib.contextmanager

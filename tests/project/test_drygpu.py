@@ -125,6 +125,14 @@ def test_a_copy_arrives_only_with_a_wait_for_later_work():
     assert host.item() == 5 and late.query()
 
 
+def test_a_device_that_keeps_up_fails_the_next_call(stand_in):
+    x = gpu(5)
+    with stand_in.lagging(False):
+        stand_in.fail_assert()
+        with pytest.raises(RuntimeError, match=ASSERTED):
+            x + 1
+
+
 def test_catching_up_is_no_wait(stand_in):
     host = download()
     assert host.item() == 0

@@ -27,6 +27,7 @@ typedef struct {
   int64_t launches, blocks, refused, stream_waits, event_waits;
   int64_t poisoned;  /* one bit for each device whose context is lost */
   int64_t capturing; /* set by controls.capturing(), not by a real capture */
+  int64_t keeps_up;  /* set by controls.lagging(False) */
   char last_refused[1024];
 } State;
 extern State drygpu_state;

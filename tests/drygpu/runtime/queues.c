@@ -73,7 +73,9 @@ int submit(Stream *stream, Node node) {
   if (node.type == COPY) run_copy(stream, &node);
   if (node.type == FILL) run_fill(&node);
   if (node.type == FAILED_ASSERT) enqueue(stream, (Work){.type = ASSERTION});
-  return health(stream->device);
+  int status = health(stream->device); /* even a quick device reports an assert only to a later call */
+  if (drygpu_state.keeps_up) finish_device(stream->device);
+  return status;
 }
 
 /* Finishing work */
