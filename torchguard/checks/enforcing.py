@@ -42,7 +42,10 @@ def enforce(policy: Policy, requests: Sequence[Request], cpu_error: Exception | 
     to_read: list[Check] = []
     try:
         for request in requests:
-            for check in request.checks():
+            for condition in request.rule.definition(*request.args, **request.kwargs):
+                if not condition.values.numel():
+                    continue
+                check = Check(request, condition)
                 if _is_read_now(policy, check):
                     to_read.append(check)
                 elif slot := _record(policy, check):
@@ -61,7 +64,7 @@ def enforce(policy: Policy, requests: Sequence[Request], cpu_error: Exception | 
 def _is_read_now(policy: Policy, check: Check) -> bool:
     if not check.condition.values.is_cuda:
         return True
-    if captures.any_underway() or internals.cuda.stream_is_capturing():
+    if captures.underway or internals.cuda.stream_is_capturing():
         return False
     # A fused kernel is given an assert of ours instead.
     return policy.wait or not _CAN_ASSERT or not (check.kernel_asserts or check.request.traced)
@@ -85,15 +88,15 @@ def _record(policy: Policy, check: Check) -> Slot | None:
 
 
 def _read(policy: Policy, checks: list[Check]) -> list[Check]:
-    waiting = next((check.request for check in checks if check.condition.values.device != _CPU), None)
-    if waiting is None:
-        return suspects(checks)
-    traced_sites = waiting.traced.sites() if waiting.traced else ()
-    policy.count_wait(waiting.rule.name, _site_text(traced_sites[0] if traced_sites else stack.site()))
-    if not device.waits_are_reported():
-        return suspects(checks)
-    with device.waits_allowed():
-        return suspects(checks)
+    for request, condition in checks:
+        if condition.values.is_cuda or condition.values.device != _CPU:
+            traced_sites = request.traced.sites() if request.traced else ()
+            policy.count_wait(request.rule.name, _site_text(traced_sites[0] if traced_sites else stack.site()))
+            if device.waits_are_reported():
+                with device.waits_allowed():
+                    return suspects(checks)
+            break
+    return suspects(checks)
 
 
 def _assert_on_device(condition: Condition) -> None:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..runtime import device, internals, stack
+from ..runtime import device, stack
 from ..runtime.calls import Args, Call, Handler, Options, current_policy
+from ..runtime.internals.autograd import is_in_backward
 from ..state import policy
 from ..state.faults import is_interruption
 from ..state.policy import Policy
@@ -39,7 +40,8 @@ def enforce_on(rule: ValueRule, op_path: str, args: Args, kwargs: Options) -> No
 
 
 def _check_then_run(active: Policy, rule: ValueRule, call: Call, args: Args, kwargs: Options) -> Any:
-    if rule.name in active.skip or _is_backward_formula():
+    # The indices of a backward formula were checked in the forward pass, or made by torch.
+    if rule.name in active.skip or (is_in_backward() and stack.is_called_by_the_engine()):
         return call(*args, **kwargs)
     active.count_check(rule.name)
     slots = enforce(active, [Request(rule, call.op_path, args, kwargs)])
@@ -51,11 +53,6 @@ def _check_then_run(active: Policy, rule: ValueRule, call: Call, args: Args, kwa
                 raise explained from error
             withdraw(slots)
         raise
-
-
-def _is_backward_formula() -> bool:
-    """The indices of those were checked in the forward pass, or made by torch."""
-    return internals.autograd.is_in_backward() and stack.is_called_by_the_engine()
 
 
 def _run_then_explain(active: Policy, rule: ValueRule, call: Call, args: Args, kwargs: Options) -> Any:

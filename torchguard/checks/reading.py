@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Sequence
-
 import torch
 
 from ..runtime.installed import HAS_DISPATCHER_HOOKS
@@ -18,8 +16,11 @@ _HAS_AMINMAX = hasattr(torch, "aminmax")
 _CPU = torch.device("cpu")
 
 
-def suspects(checks: Sequence[Check]) -> list[Check]:
+def suspects(checks: list[Check]) -> list[Check]:
     """Those whose conditions may be violated. A survey has the last word."""
+    if len(checks) == 1:  # as for most calls
+        condition = checks[0].condition
+        return [] if _holds(condition, _excerpt(condition)) else checks
     excerpts = [_excerpt(check.condition) for check in checks]
     on_gpu = [at for at, excerpt in enumerate(excerpts) if excerpt.is_cuda]
     if len(on_gpu) > 1 and HAS_DISPATCHER_HOOKS:

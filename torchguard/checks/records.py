@@ -20,6 +20,14 @@ SMALL = 1 << 16  # elements; up to here, copying a tensor whole costs less than 
 _INT32 = 2**31
 
 
+class Form(NamedTuple):
+    """In which the values were copied."""
+
+    digested_shape: torch.Size | None  # of values that were too many to copy
+    is_marked: bool
+    never_read: tuple[int, ...]
+
+
 class Record(NamedTuple):
     """It holds no tensor and no frame."""
 
@@ -29,37 +37,34 @@ class Record(NamedTuple):
     passed_shape: torch.Size  # of the argument, before the op reshaped it
     described: Outline  # the subject, or else the argument
     has_subject: bool
-    digested_shape: torch.Size | None  # of values that were too many to copy
-    is_marked: bool
-    never_read: tuple[int, ...]
     origin: Origin
+    form: Form
+
+
+_WHOLE = Form(digested_shape=None, is_marked=False, never_read=())
 
 
 def make(check: Check, origin: Origin, must_be_small: bool) -> tuple[Record, torch.Tensor]:
     """The record, and the tensor whose copy belongs to it."""
     request, condition = check
-    values, marked = condition.values, condition.marked
-    to_copy = compact(values) if marked is None else values
-    digested_shape = to_copy.shape if must_be_small or to_copy.numel() > SMALL else None
-    if digested_shape is not None:
-        to_copy = _digest(condition, to_copy)
-    elif marked is not None:
-        to_copy = torch.stack([values.to(_widest(values)), marked.to(_widest(values))])
-    elif to_copy.element_size() < 4:  # so few bits could equal those of the slot's stamp
-        to_copy = widened(to_copy)
-    record = Record(
-        op_path=request.op_path,
-        requirement=condition.requirement,
-        shape=values.shape,
-        passed_shape=request.passed_shape(condition),
-        described=Outline.of(condition.described),
-        has_subject=condition.subject is not None,
-        digested_shape=digested_shape,
-        is_marked=marked is not None,
-        never_read=condition.never_read,
-        origin=origin,
-    )
+    form, to_copy = _prepare(condition, must_be_small)
+    shape, passed_shape = condition.values.shape, request.passed_shape(condition)
+    described, has_subject = Outline.of(condition.described), condition.subject is not None
+    record = Record(request.op_path, condition.requirement, shape, passed_shape, described, has_subject, origin, form)
     return record, to_copy
+
+
+def _prepare(condition: Condition, must_be_small: bool) -> tuple[Form, torch.Tensor]:
+    marked, never_read = condition.marked, condition.never_read
+    values = compact(condition.values) if marked is None else condition.values
+    if must_be_small or values.numel() > SMALL:
+        return Form(values.shape, is_marked=marked is not None, never_read=never_read), _digest(condition, values)
+    if marked is not None:
+        side_by_side = torch.stack([values.to(_widest(values)), marked.to(_widest(values))])
+        return Form(digested_shape=None, is_marked=True, never_read=never_read), side_by_side
+    if values.element_size() < 4:  # so few bits could equal those of the slot's stamp
+        values = widened(values)
+    return _WHOLE._replace(never_read=never_read) if never_read else _WHOLE, values
 
 
 def _widest(values: torch.Tensor) -> torch.dtype:
@@ -82,7 +87,7 @@ def finding_in(slot: Slot) -> Finding | None:
     record: Record | None = slot.record
     if record is None or not slot.has_arrived():
         return None
-    if record.digested_shape is None:
+    if record.form.digested_shape is None:
         condition = _condition_of_copy(record, slot.read())
         values, survey = condition.values, take_survey(condition) if _is_violated(condition) else None
     else:
@@ -103,14 +108,14 @@ def finding_in(slot: Slot) -> Finding | None:
 
 
 def _condition_of_copy(record: Record, copy: torch.Tensor) -> Condition:
-    values, marked = (copy[0], copy[1].bool()) if record.is_marked else (copy.expand(record.shape), None)
+    values, marked = (copy[0], copy[1].bool()) if record.form.is_marked else (copy.expand(record.shape), None)
     required = record.requirement
     condition = Condition(
         required.kind, required.argument, values, low=required.low, high=required.high, ignore=required.ignore
     )
-    if record.never_read:  # no assert came of these, so they must not take the blame for another
+    if record.form.never_read:  # no assert came of these, so they must not take the blame for another
         marked = condition.is_bad(values) if marked is None else marked
-        for position in record.never_read:
+        for position in record.form.never_read:
             marked[position] = False
     return condition._replace(marked=marked)
 
@@ -120,21 +125,21 @@ def _is_violated(condition: Condition) -> bool:
 
 
 def _survey_of_digest(record: Record, digest: torch.Tensor) -> Survey | None:
-    if record.is_marked:
+    if record.form.is_marked:
         value, at, is_marked, _ = digest.tolist()
         bad = [(value, at)] if is_marked else []
     else:
         least, least_at, most, most_at = digest.tolist()
         low, high = record.requirement.low, record.requirement.high
         bad = [(value, at) for value, at in ((most, most_at), (least, least_at)) if not low <= value <= high]
-    bad = [(value, at) for value, at in bad if at not in record.never_read]
+    bad = [(value, at) for value, at in bad if at not in record.form.never_read]
     if not bad:
         return None
     value, at = bad[0]
     finite = {value for value, _ in bad if math.isfinite(value)}
     return Survey(
         value=value,
-        position=unravel(int(at), record.digested_shape or ()),
+        position=unravel(int(at), record.form.digested_shape or ()),
         count=None,
         not_finite=sum(not math.isfinite(value) for value, _ in bad),
         least=min(finite, default=math.inf),

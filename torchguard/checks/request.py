@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Iterator, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -26,11 +26,6 @@ class Request(NamedTuple):
 
     def invocation(self) -> Invocation:
         return Invocation(self.op_path, self.rule.argument_names, self.args, self.kwargs)
-
-    def checks(self) -> Iterator[Check]:
-        for condition in self.rule.definition(*self.args, **self.kwargs):
-            if condition.values.numel():
-                yield Check(self, condition)
 
     def passed_shape(self, condition: Condition, has_failed: bool = False) -> torch.Size:
         """Of the argument as the program passed it. Until a call has failed, only the ops that need it look."""

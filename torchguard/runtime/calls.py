@@ -7,7 +7,7 @@ import inspect
 from typing import Any, Callable, Dict, Tuple
 
 from ..state import policy
-from . import internals
+from .internals.autograd import context_of_backward_caller, is_in_backward
 
 Args = Tuple[Any, ...]
 Options = Dict[str, Any]
@@ -58,5 +58,5 @@ class Rule:
 
 def current_policy() -> policy.Policy | None:
     """The settings for an op. A GPU's backward pass runs on a thread of its own, with the settings of its caller."""
-    context = internals.autograd.context_of_backward_caller() if internals.autograd.is_in_backward() else None
+    context = context_of_backward_caller() if is_in_backward() else None
     return policy.current() if context is None else policy.current_in(context)

@@ -15,13 +15,10 @@ class Captures:
     """It sees those that begin in Python."""
 
     def __init__(self) -> None:
-        self._underway: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.underway: set[weakref.ref[Any]] = set()  # the graphs; one that is freed unfinished leaves by itself
         self._before_capture: Callable[[], None] = lambda: None
         self._patches = Patches()
         self._lock = threading.Lock()
-
-    def any_underway(self) -> bool:
-        return len(self._underway) > 0
 
     def watch(self, before_capture: Callable[[], None]) -> None:
         with self._lock:
@@ -33,25 +30,25 @@ class Captures:
     def unwatch(self) -> None:
         with self._lock:
             self._patches.undo()
-            self._underway.clear()
+            self.underway.clear()
 
     def _begin(self, begin: Callable[..., Any], graph: Any, args: Any, kwargs: Any) -> Any:
-        if graph in self._underway:
+        if weakref.ref(graph) in self.underway:
             return begin(*args, **kwargs)  # which torch refuses
-        if not self.any_underway():
+        if not self.underway:
             self._before_capture()
         try:
-            self._underway.add(graph)
+            self.underway.add(weakref.ref(graph, self.underway.discard))
             return begin(*args, **kwargs)
         except BaseException:
-            self._underway.discard(graph)
+            self.underway.discard(weakref.ref(graph))
             raise
 
     def _end(self, end: Callable[..., Any], graph: Any, args: Any, kwargs: Any) -> Any:
         try:
             return end(*args, **kwargs)
         finally:
-            self._underway.discard(graph)
+            self.underway.discard(weakref.ref(graph))
 
 
 captures = Captures()

@@ -71,7 +71,7 @@ def is_capturing() -> bool:
     """Whether any stream is. A wait for the device, even from another thread, would then break that capture."""
     if not torch.cuda.is_initialized():
         return False
-    return captures.any_underway() or unless_it_fails(internals.cuda.stream_is_capturing) is True  # a lost one fails
+    return bool(captures.underway) or unless_it_fails(internals.cuda.stream_is_capturing) is True  # a lost one fails
 
 
 def free_bytes(device: torch.device) -> int:

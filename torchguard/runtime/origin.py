@@ -10,8 +10,9 @@ from typing import NamedTuple, Sequence
 
 from torch.nn import Module
 
-from . import internals, stack
-from .stack import Role, Site
+from . import stack
+from .internals.modules import CALL_CODE
+from .stack import LIBRARY, OWN, USER, Site
 
 _MOST_FRAMES_FROM_A_LINE_TO_ITS_MODULE = 4
 
@@ -31,8 +32,8 @@ class Traced(NamedTuple):
 class Origin(NamedTuple):
     calls: Sequence[tuple[CodeType, int]]  # with the offset of the running instruction; innermost first
     modules: Sequence[weakref.ref[Module]]  # that were running; innermost first
-    is_whole: bool = False  # or else `calls` and `modules` hold only the nearest few
     traced: Traced | None = None
+    is_whole: bool = False  # or else `calls` and `modules` hold only the nearest few
 
     def sites(self) -> list[Site]:
         """The lines outside torch, torchguard and the standard library, innermost first."""
@@ -49,28 +50,28 @@ def capture(traced: Traced | None = None) -> Origin:
     """For every call: torch's entry point, the nearest lines of a library and of the user, and the nearest module."""
     calls: list[tuple[CodeType, int]] = []
     module_call, has_library_line = None, False
-    frame: FrameType | None = sys._getframe(1)
+    frame = sys._getframe().f_back
     while frame is not None:
         code = frame.f_code
         role = stack.roles[code.co_filename]
-        if role is Role.USER:
+        if role == USER:
             calls.append((code, frame.f_lasti))
             module_call = module_call or _module_call_above(frame)
             break
-        if code is internals.modules.CALL_CODE:
+        if code is CALL_CODE:
             module_call = module_call or frame
-        elif not has_library_line and role is not Role.OWN:
+        elif not has_library_line and role != OWN:
             calls.append((code, frame.f_lasti))
-            has_library_line = role is Role.LIBRARY
+            has_library_line = role == LIBRARY
         frame = frame.f_back
     modules = () if module_call is None else (weakref.ref(module_call.f_locals["self"]),)
-    return Origin(tuple(calls), modules, is_whole=False, traced=traced)
+    return Origin(tuple(calls), modules, traced)
 
 
 def _module_call_above(line: FrameType) -> FrameType | None:
     frame = line.f_back
     for _ in range(_MOST_FRAMES_FROM_A_LINE_TO_ITS_MODULE):
-        if frame is None or frame.f_code is internals.modules.CALL_CODE:
+        if frame is None or frame.f_code is CALL_CODE:
             return frame
         frame = frame.f_back
     return None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import functools
 import linecache
 import os
@@ -43,28 +42,28 @@ class Site(NamedTuple):
         return f"{self}, {source}" if source else str(self)
 
 
-class Role(enum.Enum):
-    OWN = enum.auto()
-    PLUMBING = enum.auto()  # torch, the standard library and generated code, whose lines say nothing about the program
-    LIBRARY = enum.auto()
-    USER = enum.auto()
+# The role of a file. They are plain strings because every recorded call compares some twenty of them.
+OWN = "own"
+PLUMBING = "plumbing"  # torch, the standard library and generated code, whose lines say nothing about the program
+LIBRARY = "library"
+USER = "user"
 
 
-class _Roles(Dict[str, Role]):
-    def __missing__(self, file: str) -> Role:
+class _Roles(Dict[str, str]):
+    def __missing__(self, file: str) -> str:
         generated = file.startswith("<eval_with_key>") or f"{os.sep}torchinductor_" in file
         if file.startswith(_OWN):
-            role = Role.OWN
+            role = OWN
         elif generated or file.startswith((_TORCH, _WRAPT)) or is_standard(file):
-            role = Role.PLUMBING
+            role = PLUMBING
         else:
-            role = Role.LIBRARY if is_installed(file) else Role.USER
+            role = LIBRARY if is_installed(file) else USER
         self[file] = role
         return role
 
 
 roles = _Roles()  # by file name
-_NOT_THE_PROGRAMS = (Role.OWN, Role.PLUMBING)
+_NOT_THE_PROGRAMS = (OWN, PLUMBING)
 UNKNOWN_SITE = Site("<no Python caller>", 0)
 
 

@@ -22,7 +22,8 @@ class Outline:
     requires_grad = False
 
     def __init__(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
-        self.shape, self.dtype, self.device = torch.Size(shape), dtype, device
+        self.shape = shape if type(shape) is torch.Size else torch.Size(shape)
+        self.dtype, self.device = dtype, device
 
     @classmethod
     def of(cls, tensor: torch.Tensor | Outline) -> Outline:

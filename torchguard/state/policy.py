@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import enum
+import functools
 from contextvars import Context, ContextVar
 from typing import Any, Callable, ContextManager, Iterator, NamedTuple, TypeVar
 
@@ -27,6 +28,11 @@ class Policy:
     wait: bool = True
     finite: FiniteLevel | None = None
     reports: tuple[Report, ...] = ()  # its own, and those of the blocks around it
+
+    @functools.cached_property
+    def as_paused_blocks(self) -> tuple[Block, ...]:
+        """A pause, with this policy around it to count what goes wrong meanwhile."""
+        return Block(None, self), Block(None, None)
 
     def count_check(self, rule: str) -> None:
         for report in self.reports:
@@ -61,21 +67,18 @@ class Block(NamedTuple):
 
 default: Policy | None = None
 blocks: ContextVar[tuple[Block, ...]] = ContextVar("torchguard.blocks", default=())
-_PAUSE = Block(None, None)
 
 
 def current() -> Policy | None:
     """The settings in force. The guard pauses itself for its own ops, and for those inside a checked op."""
-    return _innermost(blocks.get())
+    open_blocks = blocks.get()
+    return open_blocks[-1].policy if open_blocks else default
 
 
 def current_in(context: Context) -> Policy | None:
     """The policy of another thread's context, unless this thread has opened a block of its own."""
-    return _innermost(blocks.get() or context.get(blocks, ()))
-
-
-def _innermost(open_blocks: tuple[Block, ...]) -> Policy | None:
-    return open_blocks[-1].policy if open_blocks else default
+    their_blocks = context.get(blocks, ())
+    return their_blocks[-1].policy if their_blocks and not blocks.get() else current()
 
 
 def enclosing() -> Policy:
@@ -89,10 +92,10 @@ def is_locating() -> bool:
 
 
 def run_paused(active: Policy, function: Callable[..., T], /, *args: Any) -> T:
-    """As `own_work`, for every guarded call. `active` may be another thread's, and still counts what goes wrong."""
+    """As `own_work`, for every guarded call. `active` may be another thread's."""
     outer = blocks.get()
     try:
-        blocks.set((*outer, Block(None, active), _PAUSE))
+        blocks.set(active.as_paused_blocks)
         return function(*args)
     finally:
         blocks.set(outer)
