@@ -35,9 +35,13 @@ def _releases(limit):
 def _strict_mode(limit):
     first, end = limit.established
     if limit.established in (limits.ALWAYS, limits.NOWHERE):
-        return "refuses" if limit.established == limits.ALWAYS else "runs it"
+        return "It is refused." if limit.established == limits.ALWAYS else "It runs untouched."
     last = (end[0], end[1] - 1)
-    return f"refuses on {dotted(first)}" + (f" to {dotted(last)}" if last != first else "")
+    return f"It is refused on {dotted(first)}" + (f" to {dotted(last)}." if last != first else ".")
+
+
+def _sentence(clause):
+    return f"{clause if clause.startswith('cuDNN') else clause[0].upper() + clause[1:]}."
 
 
 def known_bad_table():
@@ -45,15 +49,16 @@ def known_bad_table():
         [
             limit.call,
             limit.condition,
-            limit.outcome.value,
-            limit.remedy.value,
+            _sentence(limit.outcome.value),
+            f"It runs {limit.remedy.value}.",
             _releases(limit) + ("" if limit.backends == (Backend.CUDA,) else f"; {_backends(limit)}"),
             _strict_mode(limit),
             f"[{limit.evidence.value}]({limit.link})",
         ]
         for limit in table.LIMITS
     ]
-    return _table(["Call", "Condition", "Unguarded", "Runs", "torch", "Strict mode", "Evidence"], rows)
+    header = ["Call", "Condition", "Without the guard", "With the guard", "torch", "In strict mode", "Evidence"]
+    return _table(header, rows)
 
 
 def _backends(limit):

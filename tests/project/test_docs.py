@@ -1,4 +1,7 @@
-"""The docs' code runs, their generated tables are current, and their links lead somewhere."""
+"""The docs' code runs, their generated tables are current, and their links lead somewhere.
+
+A block marked `python` is run. One marked `py` only illustrates. tests/libraries runs the README's two trainers.
+"""
 
 import re
 import shlex
@@ -9,10 +12,11 @@ import torch
 import torchguard
 from docs import generate
 
-from ..support import RELEASE, ROOT, before, python, script, since
+from ..support import ON_STAND_IN, RELEASE, ROOT, before, python, script, since
 
 README = ROOT / "README.md"
 PAGES = [README, *sorted((ROOT / "docs").glob("*.md")), ROOT / "tests" / "drygpu" / "README.md"]
+KNOWN_BAD, NOT_WAITING = NEED_A_GPU = ROOT / "docs" / "known-bad.md", ROOT / "docs" / "not-waiting.md"
 
 
 def blocks(page, language):
@@ -24,8 +28,9 @@ def test_generated_tables_are_current(page):
     assert page.read_text() == generate.updated(page), "run `make docs`"
 
 
-ENABLE, BAD_SAMPLE, SKIPPING, NAN, WRONG_RESULT = blocks(README, "python")
-BAD_SAMPLE_SHOWN, NAN_SHOWN, WRONG_RESULT_SHOWN = blocks(README, "text")
+ENABLE, BAD_SAMPLE, SKIPPING, TRAINER, LIGHTNING, NAN = blocks(README, "python")
+BAD_SAMPLE_SHOWN, NAN_SHOWN = blocks(README, "text")
+CPU_PAGES = [page for page in PAGES[1:-1] if page not in NEED_A_GPU and blocks(page, "python")]
 
 
 def stderr_of(tmp_path, program):
@@ -44,9 +49,19 @@ def test_the_readme_shows_the_real_trace_of_a_nan(tmp_path):
 @pytest.mark.cuda
 @since(2, 4)
 @before(2, 14)
-def test_the_readme_shows_the_real_warning(tmp_path):
-    shown = WRONG_RESULT_SHOWN.replace("2.11.0+cu130", str(torch.__version__))
-    assert shown in stderr_of(tmp_path, WRONG_RESULT)
+def test_known_bad_shows_the_real_warning(tmp_path):
+    (program,), (shown,) = blocks(KNOWN_BAD, "python"), blocks(KNOWN_BAD, "text")
+    assert shown.replace("2.11.0+cu130", str(torch.__version__)) in stderr_of(tmp_path, program)
+
+
+@pytest.mark.cuda
+@since(2, 4)
+def test_not_waiting_shows_the_real_note(tmp_path, gpu_values):
+    (program,), (shown,) = blocks(NOT_WAITING, "python"), blocks(NOT_WAITING, "text")
+    script(tmp_path, program, "train.py")
+    with_values = "from tests.drygpu import controls, values; values.compute(); " if ON_STAND_IN else ""
+    stderr = python("-c", f"{with_values}import runpy; runpy.run_path('train.py')", cwd=tmp_path).stderr
+    assert "device-side assert triggered" in stderr and shown in stderr
 
 
 def test_the_readmes_three_ways_guard_its_example(tmp_path, caplog):
@@ -64,7 +79,7 @@ def test_the_readmes_three_ways_guard_its_example(tmp_path, caplog):
 
 
 @pytest.mark.skipif(RELEASE < (2, 4), reason="the pages describe the full set of rules")
-@pytest.mark.parametrize("page", [page for page in PAGES[1:-1] if blocks(page, "python")], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", CPU_PAGES, ids=lambda page: page.name)
 def test_a_pages_code_prints_what_the_page_shows(page, capsys):
     names = {}
     for block in blocks(page, "python"):
