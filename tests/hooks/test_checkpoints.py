@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torchguard
 
-from ..support import empty, since
+from ..support import empty, output_of, since
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 each_form = pytest.mark.parametrize(
@@ -48,3 +48,18 @@ def test_a_fallback_is_taken_again_after_the_block(use_reentrant, small_limit):
     before = report.fallbacks.get("softmax", 0)
     y.backward(torch.empty_like(y))
     assert report.fallbacks["softmax"] == before + 1
+
+
+@since(2, 4)
+@pytest.mark.slow
+def test_the_module_may_be_imported_later():
+    code = """
+        import torch, torchguard
+        with torchguard.guard() as report:
+            from torch.utils.checkpoint import checkpoint
+            x = torch.zeros(2, requires_grad=True)
+            y = checkpoint(lambda x: x[torch.tensor([1])], x, use_reentrant=True)
+        y.backward()
+        print(report.checks)
+    """
+    assert output_of(code) == "{'index': 2}"

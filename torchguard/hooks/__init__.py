@@ -33,13 +33,12 @@ def install(policy: Policy) -> None:
         return
     with _lock:
         is_first = not _served
-        if is_first:
-            checkpoints.install()
         if is_first and HAS_DISPATCHER_HOOKS:
             inductor.install()
         _hook(policy.skip)
         _served.add(policy.skip)
-    wakers = {internals.inductor.MODULE, *(module for rule in layer.active_rules() for module in rule.waits_for_import)}
+    wakers = {module for rule in layer.active_rules() for module in rule.waits_for_import}
+    wakers |= {internals.inductor.MODULE, internals.checkpoint.MODULE}
     for module in wakers - _awaited:
         _awaited.add(module)
         wrapt.register_post_import_hook(_after_import, module)
@@ -53,6 +52,7 @@ def _hook(skip: frozenset[str]) -> None:
     wanted = [rule for rule in dict.fromkeys(active) if rule.name in names or rule.calls & names or _marks_graphs(rule)]
     layer.install([rule for rule in wanted if rule not in _hooked])
     _hooked.update(wanted)
+    checkpoints.install_if_imported()
 
 
 def _marks_graphs(rule: Rule) -> bool:

@@ -7,7 +7,7 @@ would lose its fallback, or gain one, and would then not match the first.
 from __future__ import annotations
 
 import functools
-import importlib
+import sys
 from typing import Any, Callable
 
 from ..runtime import internals
@@ -18,8 +18,11 @@ from ..state import policy
 _patches = Patches()
 
 
-def install() -> None:
-    module = importlib.import_module(internals.checkpoint.MODULE)
+def install_if_imported() -> None:
+    """On some releases, importing that module takes longer than all the rest of `enable()`."""
+    module = sys.modules.get(internals.checkpoint.MODULE)
+    if module is None or _patches:
+        return
     for path, position in internals.checkpoint.TAKERS_OF_THE_FUNCTION.items():
         if hasattr(module, path.partition(".")[0]):
             _patches.wrap(module, path, functools.partial(_carry_the_settings, position))

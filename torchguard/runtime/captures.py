@@ -21,6 +21,8 @@ class Captures:
         self._lock = threading.Lock()
 
     def watch(self, before_capture: Callable[[], None]) -> None:
+        if self._patches:  # every block comes here, and a forked child must not inherit the lock held
+            return
         with self._lock:
             if not self._patches and hasattr(torch.cuda, "CUDAGraph"):
                 self._before_capture = before_capture

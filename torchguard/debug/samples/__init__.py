@@ -33,6 +33,8 @@ class Samples(Instrument):
         self._lock = threading.Lock()
 
     def start(self, settings: Policy) -> None:
+        if self._patches:  # every block comes here, and a forked child must not inherit the lock held
+            return
         with self._lock:
             if not self._patches:
                 attempt(self._wrap_loaders, "watching DataLoaders")
