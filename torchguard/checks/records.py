@@ -20,8 +20,8 @@ SMALL = 1 << 16  # elements; up to here, copying a tensor whole costs less than 
 _INT32 = 2**31
 
 
-class Form(NamedTuple):
-    """In which the values were copied."""
+class Packing(NamedTuple):
+    """How the values were copied."""
 
     digested_shape: torch.Size | None  # of values that were too many to copy
     is_marked: bool
@@ -38,30 +38,32 @@ class Record(NamedTuple):
     described: Outline  # the subject, or else the argument
     has_subject: bool
     origin: Origin
-    form: Form
+    packing: Packing
 
 
-_WHOLE = Form(digested_shape=None, is_marked=False, never_read=())
+_WHOLE = Packing(digested_shape=None, is_marked=False, never_read=())
 
 
 def make(check: Check, origin: Origin, must_be_small: bool) -> tuple[Record, torch.Tensor]:
     """The record, and the tensor whose copy belongs to it."""
     request, condition = check
-    form, to_copy = _prepare(condition, must_be_small)
+    packing, to_copy = _pack(condition, must_be_small)
     shape, passed_shape = condition.values.shape, request.passed_shape(condition)
     described, has_subject = Outline.of(condition.described), condition.subject is not None
-    record = Record(request.op_path, condition.requirement, shape, passed_shape, described, has_subject, origin, form)
+    record = Record(
+        request.op_path, condition.requirement, shape, passed_shape, described, has_subject, origin, packing
+    )
     return record, to_copy
 
 
-def _prepare(condition: Condition, must_be_small: bool) -> tuple[Form, torch.Tensor]:
+def _pack(condition: Condition, must_be_small: bool) -> tuple[Packing, torch.Tensor]:
     marked, never_read = condition.marked, condition.never_read
     values = compact(condition.values) if marked is None else condition.values
     if must_be_small or values.numel() > SMALL:
-        return Form(values.shape, is_marked=marked is not None, never_read=never_read), _digest(condition, values)
+        return Packing(values.shape, is_marked=marked is not None, never_read=never_read), _digest(condition, values)
     if marked is not None:
         side_by_side = torch.stack([values.to(_widest(values)), marked.to(_widest(values))])
-        return Form(digested_shape=None, is_marked=True, never_read=never_read), side_by_side
+        return Packing(digested_shape=None, is_marked=True, never_read=never_read), side_by_side
     if values.element_size() < 4:  # so few bits could equal those of the slot's stamp
         values = widened(values)
     return _WHOLE._replace(never_read=never_read) if never_read else _WHOLE, values
@@ -87,7 +89,7 @@ def finding_in(slot: Slot) -> Finding | None:
     record: Record | None = slot.record
     if record is None or not slot.has_arrived():
         return None
-    if record.form.digested_shape is None:
+    if record.packing.digested_shape is None:
         condition = _condition_of_copy(record, slot.read())
         values, survey = condition.values, take_survey(condition) if _is_violated(condition) else None
     else:
@@ -108,14 +110,14 @@ def finding_in(slot: Slot) -> Finding | None:
 
 
 def _condition_of_copy(record: Record, copy: torch.Tensor) -> Condition:
-    values, marked = (copy[0], copy[1].bool()) if record.form.is_marked else (copy.expand(record.shape), None)
+    values, marked = (copy[0], copy[1].bool()) if record.packing.is_marked else (copy.expand(record.shape), None)
     required = record.requirement
     condition = Condition(
         required.kind, required.argument, values, low=required.low, high=required.high, ignore=required.ignore
     )
-    if record.form.never_read:  # no assert came of these, so they must not take the blame for another
+    if record.packing.never_read:  # no assert came of these, so they must not take the blame for another
         marked = condition.is_bad(values) if marked is None else marked
-        for position in record.form.never_read:
+        for position in record.packing.never_read:
             marked[position] = False
     return condition._replace(marked=marked)
 
@@ -125,21 +127,21 @@ def _is_violated(condition: Condition) -> bool:
 
 
 def _survey_of_digest(record: Record, digest: torch.Tensor) -> Survey | None:
-    if record.form.is_marked:
+    if record.packing.is_marked:
         value, at, is_marked, _ = digest.tolist()
         bad = [(value, at)] if is_marked else []
     else:
         least, least_at, most, most_at = digest.tolist()
         low, high = record.requirement.low, record.requirement.high
         bad = [(value, at) for value, at in ((most, most_at), (least, least_at)) if not low <= value <= high]
-    bad = [(value, at) for value, at in bad if at not in record.form.never_read]
+    bad = [(value, at) for value, at in bad if at not in record.packing.never_read]
     if not bad:
         return None
     value, at = bad[0]
     finite = {value for value, _ in bad if math.isfinite(value)}
     return Survey(
         value=value,
-        position=unravel(int(at), record.form.digested_shape or ()),
+        position=unravel(int(at), record.packing.digested_shape or ()),
         count=None,
         not_finite=sum(not math.isfinite(value) for value, _ in bad),
         least=min(finite, default=math.inf),

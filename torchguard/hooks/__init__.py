@@ -49,13 +49,15 @@ def install(policy: Policy) -> None:
 def _hook(skip: frozenset[str]) -> None:
     active = [rule for rule in layer.active_rules() if _is_loaded(rule)]
     names = {rule.name for rule in active} - skip
-    wanted = [rule for rule in dict.fromkeys(active) if rule.name in names or rule.calls & names or _marks_graphs(rule)]
+    wanted = [
+        rule for rule in dict.fromkeys(active) if rule.name in names or rule.calls & names or _bookmarks_graphs(rule)
+    ]
     layer.install([rule for rule in wanted if rule not in _hooked])
     _hooked.update(wanted)
     checkpoints.install_if_imported()
 
 
-def _marks_graphs(rule: Rule) -> bool:
+def _bookmarks_graphs(rule: Rule) -> bool:
     """Its hook is what puts its check into a graph, and a graph outlives `skip`: in the cache, even the process."""
     return rule.checks_values and rule.above_autograd and internals.inductor.MODULE in sys.modules
 

@@ -1,6 +1,6 @@
 """The extremes of every op's result, kept on its device. Nothing reads them unless something fails.
 
-The tape holds none of the program's tensors. Each storage is marked with the number of the entry that last wrote it.
+The tape holds none of the program's tensors. Each storage is tagged with the number of the entry that last wrote it.
 """
 
 from __future__ import annotations
@@ -12,13 +12,13 @@ from typing import Any, Iterator, NamedTuple, Sequence, Union
 import torch
 from torch import Tensor
 
-from ...runtime import internals, marks
+from ...runtime import internals, tags
 from ...runtime.origin import Origin
 from ...runtime.tensors import PLAIN_TYPES, Outline, compact, is_dense
 
 MOST_ENTRIES = 1 << 15  # in each of two generations; each takes 1 KiB on the device
 _DTYPES = {torch.float32, torch.bfloat16, torch.float16, torch.float64}
-_WRITER = "_torchguard_writer"  # the mark
+_WRITER = "_torchguard_writer"  # the tag
 _NOTHING_YET = -1  # the writer of uninitialised memory
 _A_PARAMETER = -2  # which is read only if the trail leads to it
 
@@ -150,20 +150,20 @@ def writer_of(tensor: Tensor) -> int | None:
     return getattr(_storage_of(tensor), _WRITER, None)
 
 
-def mark_as_parameter(parameter: Tensor) -> None:
+def tag_as_parameter(parameter: Tensor) -> None:
     """So that its views are known."""
     if (storage := _storage_of(parameter)) is not None:
         setattr(storage, _WRITER, _A_PARAMETER)
 
 
-def mark_as_uninitialised(tensor: Tensor) -> None:
+def tag_as_uninitialised(tensor: Tensor) -> None:
     if (storage := _storage_of(tensor)) is not None:
         vars(storage).setdefault(_WRITER, _NOTHING_YET)
 
 
 def live_tensors() -> Iterator[tuple[int, Tensor]]:
     """After a failure: the tensors that Python still knows, each after the number of its writer."""
-    return marks.marked_tensors(_WRITER)
+    return tags.tagged_tensors(_WRITER)
 
 
 def _storage_of(value: Any) -> Any:

@@ -61,13 +61,13 @@ class _Mode(internals.modes.DispatchMode):
             return op(*args, **kwargs)
         if treatment is _Treatment.SKIP or not _is_taping():
             if args and type(args[0]) is torch.nn.Parameter:
-                _out_of_sight(has_company, tape.mark_as_parameter, args[0])
+                _out_of_sight(has_company, tape.tag_as_parameter, args[0])
             return op(*args, **kwargs)
         if types and not has_company and all(hasattr(kind, "__tensor_flatten__") for kind in types):
             return NotImplemented  # a wrapper such as DTensor then calls the op again, on plain tensors
         if treatment is _Treatment.UNINITIALISED:
             result = op(*args, **kwargs)
-            _out_of_sight(has_company, tape.mark_as_uninitialised, result)
+            _out_of_sight(has_company, tape.tag_as_uninitialised, result)
             return result
         read = args[1:] if treatment is _Treatment.OVERWRITES_SELF else args
         inputs = _out_of_sight(has_company, self._tape.writers_of, read)

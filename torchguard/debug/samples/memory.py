@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset
 
-from ...runtime import internals, marks
+from ...runtime import internals, tags
 from ...runtime.batches import Path, stored_tensors
 from ...runtime.tensors import holds_its_data, is_dense
 from ...state.faults import unless_it_fails
@@ -25,13 +25,13 @@ LARGEST_COPY = 128 << 10  # bytes
 MOST_FIELDS = 64
 _MOST_BYTES = 16 << 20
 _PROBES = 64
-_MARK = "_torchguard_batch"
+_TAG = "_torchguard_batch"
 
 
-class Whereabouts(NamedTuple):
+class Geometry(NamedTuple):
     """Of a tensor that is too large to copy."""
 
-    mark: object  # of its storage
+    tag: object  # of its storage
     dtype: torch.dtype
     strides: tuple[int, ...]
     offset: int
@@ -42,7 +42,7 @@ class Field(NamedTuple):
     path: Path
     shape: torch.Size
     values: Tensor | None = None  # a copy of a small tensor; after `recall`, also a large one that is still there
-    whereabouts: Whereabouts | None = None
+    geometry: Geometry | None = None
     probes: Tensor | None = None  # a large tensor's values at every `probe_step`th position
 
 
@@ -101,9 +101,9 @@ class BatchMemory:
     def recall(self) -> list[Batch]:
         """After a failure: the batches, oldest first, with those of their large tensors that are still as they were."""
         batches, alive = list(self._recent), collections.defaultdict(list)
-        if any(field.whereabouts for batch in batches for field in batch.fields):
-            for mark, tensor in marks.marked_tensors(_MARK):
-                alive[mark].append(tensor)
+        if any(field.geometry for batch in batches for field in batch.fields):
+            for tag, tensor in tags.tagged_tensors(_TAG):
+                alive[tag].append(tensor)
         return [batch._replace(fields=[_recalled(field, alive) for field in batch.fields]) for batch in batches]
 
     def forget(self) -> None:
@@ -154,28 +154,29 @@ def _field_of(path: Path, tensor: Tensor) -> Field:
     tensor = tensor.detach() if tensor.requires_grad else tensor
     if _bytes_of(tensor) <= LARGEST_COPY:  # a copy holds no shared or pinned memory, and cannot change
         return Field(path, tensor.shape, values=tensor.clone())
-    if not marks.CAN_MARK:  # probes alone would miss a write to it, and so accuse its sample
+    if not tags.CAN_TAG:  # probes alone would miss a write to it, and so accuse its sample
         return Field(path, tensor.shape)
-    whereabouts = Whereabouts(
-        mark=vars(tensor.untyped_storage()).setdefault(_MARK, object()),
+    geometry = Geometry(
+        tag=vars(tensor.untyped_storage()).setdefault(_TAG, object()),
         dtype=tensor.dtype,
         strides=tensor.stride(),
         offset=int(tensor.storage_offset()),
         version=internals.tensors.version_of(tensor),
     )
     probes = tensor.as_strided((_PROBES,), (probe_step(tensor.numel()),)).clone() if tensor.is_contiguous() else None
-    return Field(path, tensor.shape, whereabouts=whereabouts, probes=probes)
+    return Field(path, tensor.shape, geometry=geometry, probes=probes)
 
 
 def _recalled(field: Field, alive: dict[object, list[Tensor]]) -> Field:
     """The probes count only for a tensor that is gone."""
-    where = field.whereabouts
-    if where is None or where.mark not in alive:
+    geometry = field.geometry
+    if geometry is None or geometry.tag not in alive:
         return field
-    views = alive[where.mark]
-    if any(view.dtype != where.dtype or internals.tensors.version_of(view) != where.version for view in views):
+    views = alive[geometry.tag]
+    if any(view.dtype != geometry.dtype or internals.tensors.version_of(view) != geometry.version for view in views):
         return field._replace(probes=None)
-    return field._replace(values=views[0].detach().as_strided(field.shape, where.strides, where.offset), probes=None)
+    values = views[0].detach().as_strided(field.shape, geometry.strides, geometry.offset)
+    return field._replace(values=values, probes=None)
 
 
 def _bytes_of(tensor: Tensor) -> int:

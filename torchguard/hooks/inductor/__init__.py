@@ -1,8 +1,8 @@
 """Checks for the calls that Inductor fuses into kernels of its own, which never reach the dispatcher.
 
-`tracing` marks each such call before it is decomposed, `placement` turns the markers into checks just before code is
-generated, and `graph_ops` runs the call's own rule. torch's functions are wrapped rather than set in Inductor's
-config, so a user's own pass runs whenever and however it is set.
+`tracing` bookmarks each such call before it is decomposed, `placement` turns the bookmarks into checks just before
+code is generated, and `graph_ops` runs the call's own rule. torch's functions are wrapped rather than set in
+Inductor's config, so a user's own pass runs whenever and however it is set.
 """
 
 from __future__ import annotations

@@ -61,9 +61,9 @@ def _token(*args: Any) -> torch.Tensor:
 _library = torch.library.Library("torchguard", "DEF")
 _any_layout = [torch.Tag.flexible_layout] if hasattr(torch.Tag, "flexible_layout") else []
 
-_library.define("marked_call(Tensor[] tensors, SymInt[] sizes, str call) -> ()")
-_library.impl("marked_call", lambda *_: None, "CompositeExplicitAutograd")
-marked_call = torch.ops.torchguard.marked_call.default
+_library.define("bookmark(Tensor[] tensors, SymInt[] sizes, str call) -> ()")
+_library.impl("bookmark", lambda *_: None, "CompositeExplicitAutograd")
+bookmark = torch.ops.torchguard.bookmark.default
 
 # Its result holds nothing. Whatever has to run after the check is made to depend on it.
 _library.define("enforce_rules(Tensor[] tensors, SymInt[] sizes, str calls, Device device) -> Tensor", tags=_any_layout)
@@ -71,6 +71,6 @@ _library.impl("enforce_rules", internals.dynamo.never_compiled(_enforce_rules), 
 torch.library.register_fake("torchguard::enforce_rules", _token, lib=_library)
 enforce_rules = torch.ops.torchguard.enforce_rules.default
 
-for _op in (marked_call, enforce_rules):
+for _op in (bookmark, enforce_rules):
     _library.impl(_op, torch.library.fallthrough_kernel, "Autograd")
     torch.fx.node.has_side_effect(_op)

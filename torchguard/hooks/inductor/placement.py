@@ -1,4 +1,4 @@
-"""Turns the marked calls of a graph that Inductor is about to lower into checks that run ahead of its kernels."""
+"""Turns the bookmarks of a graph that Inductor is about to lower into checks that run ahead of its kernels."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch.fx import Graph, GraphModule, Node
 from ...runtime import internals
 from . import storage
 from .fused_call import FusedCall, decode, encode
-from .graph_ops import enforce_rules, marked_call
+from .graph_ops import bookmark, enforce_rules
 
 aten = torch.ops.aten
 
@@ -18,7 +18,7 @@ TOO_LARGE = "large values that are computed inside a compiled kernel, which only
 _RESHAPES = (aten.unsqueeze.default, aten.view.default, aten.reshape.default)
 
 
-class _Marker(NamedTuple):
+class _Bookmarked(NamedTuple):
     node: Node
     call: FusedCall
     chains: list[list[Node]]  # for each tensor: as the user passed it, then the views that lead to the op's argument
@@ -35,13 +35,13 @@ class _Marker(NamedTuple):
 
 def place_checks(module: GraphModule) -> None:
     for graph_module in module.modules():
-        if isinstance(graph_module, GraphModule) and _marker_nodes(graph_module.graph):
+        if isinstance(graph_module, GraphModule) and _bookmarks_in(graph_module.graph):
             _place_in(graph_module.graph, _is_backward(module.graph) or _is_backward(graph_module.graph))
             graph_module.recompile()
 
 
-def _marker_nodes(graph: Graph) -> list[Node]:
-    return [node for node in graph.nodes if node.target is marked_call]
+def _bookmarks_in(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if node.target is bookmark]
 
 
 def _is_backward(graph: Graph) -> bool:
@@ -49,15 +49,16 @@ def _is_backward(graph: Graph) -> bool:
 
 
 def _place_in(graph: Graph, is_backward: bool) -> None:
-    nodes = _marker_nodes(graph)
+    nodes = _bookmarks_in(graph)
     fused = [] if is_backward else [_read(node) for node in nodes if not _reaches_a_hook(node)]
-    distinct: dict[object, _Marker] = {}
-    for marker in fused:
-        distinct.setdefault((encode([marker.call]), *marker.needs), marker)  # a subgraph may be traced twice
-    groups: dict[object, list[_Marker]] = {}
-    for marker in distinct.values():
-        device = marker.node.args[0][0].meta["val"].device  # type: ignore[index,union-attr]
-        groups.setdefault(device if storage.follow_from_inputs(marker.needs) else marker.node, []).append(marker)
+    distinct: dict[object, _Bookmarked] = {}  # a subgraph may be traced twice
+    for bookmarked in fused:
+        distinct.setdefault((encode([bookmarked.call]), *bookmarked.needs), bookmarked)
+    groups: dict[object, list[_Bookmarked]] = {}
+    for bookmarked in distinct.values():
+        device = bookmarked.node.args[0][0].meta["val"].device  # type: ignore[index,union-attr]
+        key = device if storage.follow_from_inputs(bookmarked.needs) else bookmarked.node
+        groups.setdefault(key, []).append(bookmarked)
     for group in groups.values():
         _insert_check(graph, group)
     for node in nodes:
@@ -71,19 +72,19 @@ def _reaches_a_hook(node: Node) -> bool:
     return survives and internals.inductor.is_left_to_torchs_kernel(op)
 
 
-def _read(node: Node) -> _Marker:
+def _read(node: Node) -> _Bookmarked:
     args: Any = node.args
     tensors, sizes, text = args
     (call,) = decode(text)
     chains = [_chain(node, tensor) for tensor in tensors]
     if all(storage.is_cheap_to_store(chain[0]) for chain in chains):
-        return _Marker(node, call, chains, [storage.from_input_sizes(size, node) for size in sizes])
-    return _Marker(node, call._replace(args=[], kwargs={}, unchecked=TOO_LARGE), [], [])
+        return _Bookmarked(node, call, chains, [storage.from_input_sizes(size, node) for size in sizes])
+    return _Bookmarked(node, call._replace(args=[], kwargs={}, unchecked=TOO_LARGE), [], [])
 
 
-def _chain(marker: Node, tensor: Any) -> list[Node]:
+def _chain(bookmarked: Node, tensor: Any) -> list[Node]:
     """Go above a broadcast, which would be stored in full, or above the reshaping that the same call did."""
-    chain, call = [tensor], marker.meta.get("source_fn_stack")
+    chain, call = [tensor], bookmarked.meta.get("source_fn_stack")
     while chain[0].target is aten.expand.default:
         chain.insert(0, chain[0].args[0])
     is_broadcast = len(chain) > 1
@@ -92,37 +93,37 @@ def _chain(marker: Node, tensor: Any) -> list[Node]:
     return chain
 
 
-def _insert_check(graph: Graph, group: list[_Marker]) -> None:
+def _insert_check(graph: Graph, group: list[_Bookmarked]) -> None:
     """One op, and so one wait, for the whole group, where its first call is."""
     first = group[0].node
     order = {node: at for at, node in enumerate(graph.nodes)}
     for node in sorted(
-        storage.ancestors([need for marker in group[1:] for need in marker.needs]), key=order.__getitem__
+        storage.ancestors([need for bookmarked in group[1:] for need in bookmarked.needs]), key=order.__getitem__
     ):
         if order[node] > order[first]:
             first.prepend(node)
     example = first.args[0][0].meta["val"]  # type: ignore[index,union-attr]
-    tensors = [tensor for marker in group for tensor in marker.tensors]
-    sizes = [size for marker in group for size in marker.sizes]
+    tensors = [tensor for bookmarked in group for tensor in bookmarked.tensors]
+    sizes = [size for bookmarked in group for size in bookmarked.sizes]
     with graph.inserting_before(first), example.fake_mode:
         done = graph.call_function(
-            enforce_rules, (tensors, sizes, encode([marker.call for marker in group]), example.device)
+            enforce_rules, (tensors, sizes, encode([bookmarked.call for bookmarked in group]), example.device)
         )
         done.meta["val"] = torch.empty((), dtype=torch.bool, device=example.device)
-    for marker in group:
-        for chain in marker.chains:
+    for bookmarked in group:
+        for chain in bookmarked.chains:
             if chain[0].meta["val"].device == example.device:
-                _make_readers_follow(done, marker.node, chain)
+                _make_readers_follow(done, bookmarked.node, chain)
 
 
-def _make_readers_follow(done: Node, marker: Node, chain: list[Node]) -> None:
+def _make_readers_follow(done: Node, bookmarked: Node, chain: list[Node]) -> None:
     """Later ops read `where(done, x, x)`. That is x, costs nothing once fused, and cannot be scheduled earlier."""
-    graph, source = marker.graph, chain[0]
-    later, node = set(), marker.next
+    graph, source = bookmarked.graph, chain[0]
+    later, node = set(), bookmarked.next
     while node.op != "root":
         later.add(node)
         node = node.next
-    with graph.inserting_before(marker), source.meta["val"].fake_mode:
+    with graph.inserting_before(bookmarked), source.meta["val"].fake_mode:
         copies = [graph.call_function(aten.where.self, (done, source, source))]
         copies[0].meta["val"] = torch.where(done.meta["val"], source.meta["val"], source.meta["val"])
         for old, view in zip(chain, chain[1:]):
@@ -134,7 +135,7 @@ def _make_readers_follow(done: Node, marker: Node, chain: list[Node]) -> None:
 
 def _only_reads(user: Node) -> bool:
     """Anything else may depend on where the tensor lies in memory."""
-    if user.op != "call_function" or not internals.dispatch.is_overload(user.target) or user.target is marked_call:
+    if user.op != "call_function" or not internals.dispatch.is_overload(user.target) or user.target is bookmark:
         return False
     if internals.dispatch.writes_to_arguments(user.target):
         return False

@@ -1,4 +1,4 @@
-"""Marks each guarded call in the graph that is being traced for Inductor, before a decomposition takes it apart."""
+"""Bookmarks each guarded call in the graph that is being traced for Inductor, before a decomposition takes it apart."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from ...runtime.tensors import tensors_in
 from ...state import policy
 from ...state.faults import attempt
 from .fused_call import TASK, FusedCall, encode, take_apart
-from .graph_ops import VALUE_RULES, marked_call
+from .graph_ops import VALUE_RULES, bookmark
 
 FOR_ELSEWHERE = "code that is compiled to be saved, since it must load where there is no torchguard"
 
@@ -39,23 +39,23 @@ _SUBSCRIPTS: dict[Any, str] = {operator.getitem: "x[...]", operator.setitem: "x[
 
 
 def around_decomposition(decompose: Callable[..., Any], args: Args, kwargs: Options) -> Any:
-    attempt(lambda: _mark_if_guarded(*args, **kwargs), TASK)
+    attempt(lambda: _bookmark_if_guarded(*args, **kwargs), TASK)
     return decompose(*args, **kwargs)
 
 
 def around_composite(op: Any, rule: Rule, kernel: Callable[..., Any], args: Args, kwargs: Options) -> Any:
-    attempt(lambda: mark_call(op, rule, args, kwargs), TASK)
+    attempt(lambda: bookmark_call(op, rule, args, kwargs), TASK)
     return kernel(*args, **kwargs)
 
 
-def _mark_if_guarded(proxy_mode: Any, op: Any, args: Args, kwargs: Options) -> None:
+def _bookmark_if_guarded(proxy_mode: Any, op: Any, args: Args, kwargs: Options) -> None:
     rule = VALUE_RULES.get(_name(op))
     if rule is not None:
         with proxy_mode:
-            mark_call(op, rule, args, kwargs)
+            bookmark_call(op, rule, args, kwargs)
 
 
-def mark_call(op: Any, rule: Any, args: Args, kwargs: Options) -> None:
+def bookmark_call(op: Any, rule: Any, args: Args, kwargs: Options) -> None:
     meta = torch.fx.traceback.get_current_meta()
     if (
         internals.autograd.is_in_builtin_backward()
@@ -86,7 +86,7 @@ def mark_call(op: Any, rule: Any, args: Args, kwargs: Options) -> None:
     if tensors and all(tensor.layout == torch.strided for tensor in tensors_in(args)):
         call = FusedCall(_name(op), forms, options, _origin(meta))
         with torch.no_grad():
-            marked_call(tensors, sizes, encode([call]))
+            bookmark(tensors, sizes, encode([call]))
 
 
 def _name(op: Any) -> str:
