@@ -1,7 +1,9 @@
 """From the bad value to the bad sample."""
 
+import enum
 import gc
 import itertools
+import types
 import weakref
 
 import numpy
@@ -302,3 +304,41 @@ def test_a_host_that_has_run_ahead(gpu_values):
         for labels in itertools.chain(batches):
             classify(labels)
         settle()
+
+
+class Key(str, enum.Enum):
+    LABEL = "label"
+
+
+@pytest.mark.parametrize("key", [Key.LABEL, ("paper", "y"), frozenset()], ids=["enum", "tuple", "other"])
+def test_a_field_may_have_any_key(key):
+    data = [{key: label, "id": number} for label, number in [(0, 0), (7, 1), (1, 7), (2, 2)]]
+    assert failure(DataLoader(data, 4), lambda batch: classify(batch[key])).samples == (1,)
+
+
+def test_another_field_is_not_blamed_for_one_that_was_not_remembered():
+    def collate(rows):
+        labels, numbers = map(torch.tensor, zip(*rows))
+        return {"id": numbers, "hidden": types.SimpleNamespace(labels=labels)}
+
+    loader = DataLoader([(0, 0), (7, 1), (1, 7), (2, 2)], 4, collate_fn=collate)
+    assert failure(loader, lambda batch: classify(batch["hidden"].labels)).samples == ()
+
+
+@pytest.mark.parametrize("keeps_the_tensor", [True, False])
+def test_rows_that_were_moved_through_numpy_name_no_sample(keeps_the_tensor):
+    data = torch.arange(80_000).view(4, -1) % 3
+    data[2, 5] = 7
+    torchguard.enable()
+    batch = next(iter(DataLoader(data, 4)))
+    array, batch = batch.numpy(), batch if keeps_the_tensor else None
+    array[:] = array[::-1].copy()
+    with pytest.raises(torchguard.InvalidInputError) as caught:
+        classify(torch.from_numpy(array).flatten())
+    assert caught.value.samples == ()
+
+
+@pytest.mark.parametrize("count, named", [(2**13, (BAD,)), (2**13 + 1, ())])
+def test_a_long_tensor_of_indices_is_not_unpacked(count, named):
+    labels = [7 * (at == BAD) for at in range(count)]
+    assert failure(DataLoader(labels, batch_sampler=[torch.arange(count)]), classify).samples == named

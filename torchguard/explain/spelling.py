@@ -11,7 +11,7 @@ from types import CodeType
 import torch
 
 from ..runtime import internals, stack
-from ..runtime.batches import stored_tensors
+from ..runtime.batches import contents_of
 from ..runtime.origin import Origin, line_at
 
 # Functions written in C++ leave no frame, so their names are looked for on the calling line.
@@ -68,7 +68,7 @@ def shape_as_passed(name: str, tensor: torch.Tensor, may_search_the_caller: bool
         candidates = [internals.tensors.view_base(tensor)]
         # Reading the variables of the program's own frame would keep its tensors alive until that frame ends.
         if caller and (may_search_the_caller or stack.is_plumbing(caller.f_code.co_filename)):
-            candidates += [found for _, found in stored_tensors(list(caller.f_locals.values()))]
+            candidates += [found for _, found in contents_of(list(caller.f_locals.values())).tensors]
         shape = len(variables["offsets"]), tensor.numel() // len(variables["offsets"])
         for candidate in candidates:
             if candidate is not None and candidate.shape == shape and candidate.data_ptr() == tensor.data_ptr():

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import collections
+import enum
 import itertools
 import json
 from collections.abc import Mapping
-from typing import Any, Iterable, Iterator, Tuple
+from typing import Any, Iterable, NamedTuple, Tuple
 
 import torch
 
@@ -19,21 +20,37 @@ _MOST_ITEMS = 128  # of one container
 _PLAIN_VALUES = {str, bytes, int, float, bool, type(None)}
 
 
-def stored_tensors(batch: Any) -> Iterator[tuple[Path, torch.Tensor]]:
+class Contents(NamedTuple):
+    tensors: list[tuple[Path, torch.Tensor]]
+    is_complete: bool  # or else the batch has parts that were out of bounds, or could not be looked into
+
+
+class _Unnamed:
+    """In a path, for a key that might hold on to the program's data."""
+
+    def __repr__(self) -> str:
+        return "..."
+
+
+def contents_of(batch: Any) -> Contents:
     """The plain tensors nearest the top, within a fixed amount of work, and without running the program's code."""
     waiting: collections.deque[tuple[Path, Any]] = collections.deque([((), batch)])
-    visits_left = MOST_VISITS
+    tensors, is_complete, visits_left = [], True, MOST_VISITS
     while waiting:
         path, value = waiting.popleft()
         if type(value) is torch.Tensor:
-            yield path, value
-        elif visits_left:
-            items = list(itertools.islice(_stored_items(value), min(visits_left, _MOST_ITEMS)))
-            visits_left -= len(items)
-            waiting += [((*path, key), item) for key, item in items if _is_a_name(key) and not _is_plain(item)]
+            tensors.append((path, value))
+            continue
+        stored, most = _stored_items(value), min(visits_left, _MOST_ITEMS)
+        items = [] if stored is None else list(itertools.islice(stored, most + 1))
+        is_complete &= stored is not None and len(items) <= most
+        del items[most:]
+        visits_left -= len(items)
+        waiting += [((*path, _name_of(key)), item) for key, item in items if not _is_plain(item)]
+    return Contents(tensors, is_complete)
 
 
-def _stored_items(value: Any) -> Iterable[tuple[Any, Any]]:
+def _stored_items(value: Any) -> Iterable[tuple[Any, Any]] | None:
     """Through the built-in types' own methods, since a subclass may compute, or use up, what it hands out."""
     kind = type(value)
     if issubclass(kind, dict):
@@ -47,11 +64,12 @@ def _stored_items(value: Any) -> Iterable[tuple[Any, Any]]:
         fields = object.__getattribute__(value, "__dict__").get("data")
     elif type(kind).__module__ == "torch_geometric.data.batch":
         fields = internals.loaders.fields_of_graph_batch(object.__getattribute__(value, "__dict__"))
-    return dict.items(fields) if issubclass(type(fields), dict) else ()  # type: ignore[arg-type]
+    return dict.items(fields) if issubclass(type(fields), dict) else None  # type: ignore[arg-type]
 
 
-def _is_a_name(key: Any) -> bool:
-    return type(key) is str or type(key) is int
+def _name_of(key: Any) -> Any:
+    is_a_name = _is_plain(key) or issubclass(type(key), enum.Enum) or (type(key) is tuple and all(map(_is_plain, key)))
+    return key if is_a_name else _Unnamed()
 
 
 def _is_plain(value: Any) -> bool:

@@ -123,7 +123,9 @@ def _loose(batch: Batch, column: _Column, values: Tensor, is_bad: IsBad, ignore:
     data = [field.values for field in column.fields]
     if any(tensor is None or tensor.is_floating_point() for tensor in data):
         return None
-    if values.numel() < _FEWEST_FOR_A_LOOSE_MATCH and not _looks_like_labels(column.path):
+    # With few values, or where the true field may not be among those remembered, any other could fit by chance.
+    is_weak = values.numel() < _FEWEST_FOR_A_LOOSE_MATCH or not batch.is_complete
+    if is_weak and not _looks_like_labels(column.path):
         return None
     theirs, ours = (
         torch.cat([tensor.long().reshape(-1) for tensor in data if tensor is not None]).unique(),

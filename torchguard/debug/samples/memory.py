@@ -6,7 +6,6 @@ This runs in healthy programs, so it calls nothing of theirs, holds none of thei
 from __future__ import annotations
 
 import collections
-import itertools
 import threading
 import weakref
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 from ...runtime import internals, tags
-from ...runtime.batches import Path, stored_tensors
+from ...runtime.batches import Path, contents_of
 from ...runtime.tensors import holds_its_data, is_dense
 from ...state.faults import unless_it_fails
 
@@ -24,17 +23,16 @@ MOST_BATCHES = 64  # a trainer may gather this many for one step, and a host tha
 LARGEST_COPY = 128 << 10  # bytes
 MOST_FIELDS = 64
 _MOST_BYTES = 16 << 20
+_MOST_INDICES_IN_AN_ARRAY = 1 << 13  # a list has cost the loader more than it costs us, but an array has not
 _PROBES = 64
 _TAG = "_torchguard_batch"
 
 
-class Geometry(NamedTuple):
+class Fingerprint(NamedTuple):
     """Of a tensor that is too large to copy."""
 
     tag: object  # of its storage
-    dtype: torch.dtype
-    strides: tuple[int, ...]
-    offset: int
+    identity: int  # its id
     version: int | None
 
 
@@ -42,7 +40,7 @@ class Field(NamedTuple):
     path: Path
     shape: torch.Size
     values: Tensor | None = None  # a copy of a small tensor; after `recall`, also a large one that is still there
-    geometry: Geometry | None = None
+    fingerprint: Fingerprint | None = None
     probes: Tensor | None = None  # a large tensor's values at every `probe_step`th position
 
 
@@ -63,6 +61,7 @@ class Batch(NamedTuple):
     number: int  # within its pass, from 1
     indices: Any  # a tuple; one index where the loader makes no batches; None if they are unknown
     fields: list[Field]
+    is_complete: bool  # the fields are all that it held
     loader_pass: Pass
     copied_bytes: int
 
@@ -84,11 +83,12 @@ class BatchMemory:
 
     def remember_batch(self, iterator: Any, data: Any) -> None:
         loader_pass = self._pass_of(iterator)
-        fields = [] if internals.modes.is_jit_tracing() else _fields_of(data)
+        fields, is_complete = _fields_of(data)
         batch = Batch(
             number=internals.loaders.batches_delivered(iterator),
             indices=loader_pass.indices.pop(internals.loaders.number_last_received(iterator), None),
             fields=fields,
+            is_complete=is_complete,
             loader_pass=loader_pass,
             copied_bytes=sum(_bytes_of(field.values) for field in fields if field.values is not None),
         )
@@ -101,7 +101,7 @@ class BatchMemory:
     def recall(self) -> list[Batch]:
         """After a failure: the batches, oldest first, with those of their large tensors that are still as they were."""
         batches, alive = list(self._recent), collections.defaultdict(list)
-        if any(field.geometry for batch in batches for field in batch.fields):
+        if any(field.fingerprint for batch in batches for field in batch.fields):
             for tag, tensor in tags.tagged_tensors(_TAG):
                 alive[tag].append(tensor)
         return [batch._replace(fields=[_recalled(field, alive) for field in batch.fields]) for batch in batches]
@@ -128,55 +128,81 @@ def _plain_copy(indices: Any) -> Any:
     kind = type(indices)
     if kind is int or kind is str:
         return indices
-    if kind is list or kind is tuple or kind is range:
+    if kind is list or kind is tuple:
         if all(type(index) is int for index in indices):
             return tuple(indices)
         copies = tuple(map(_plain_copy, indices))
         return None if None in copies else copies
-    is_host_tensor = kind is Tensor and holds_its_data(indices) and indices.device.type == "cpu"
-    if is_host_tensor or (type(kind) is type and kind.__module__ == "numpy"):
-        with internals.modes.unobserved():
-            return _plain_copy(indices.tolist())
-    return None
-
-
-def _fields_of(data: Any) -> list[Field]:
     with internals.modes.unobserved():
-        on_host = (
-            (path, tensor)
-            for path, tensor in stored_tensors(data)
-            if tensor.device.type == "cpu" and (holds_its_data(tensor) or (is_dense(tensor) and not tensor.numel()))
-        )
-        return [_field_of(path, tensor) for path, tensor in itertools.islice(on_host, MOST_FIELDS)]
+        return _plain_copy(_unpacked(indices)) if 0 < _count_in_array(indices) <= _MOST_INDICES_IN_AN_ARRAY else None
 
 
-def _field_of(path: Path, tensor: Tensor) -> Field:
-    tensor = tensor.detach() if tensor.requires_grad else tensor
+def _count_in_array(indices: Any) -> int:
+    """0 unless it is a range, a host tensor, or one of numpy's arrays or numbers."""
+    kind = type(indices)
+    if kind is range:
+        return len(indices)
+    if kind is Tensor:
+        return int(indices.numel()) if holds_its_data(indices) and indices.device.type == "cpu" else 0
+    return int(getattr(indices, "size", 0)) if type(kind) is type and kind.__module__ == "numpy" else 0
+
+
+def _unpacked(array: Any) -> Any:
+    return list(array) if type(array) is range else array.tolist()
+
+
+def _fields_of(data: Any) -> tuple[list[Field], bool]:
+    """And whether they are all that the batch holds."""
+    if internals.modes.is_jit_tracing():
+        return [], False
+    contents = contents_of(data)
+    with internals.modes.unobserved():
+        on_host = [(path, tensor) for path, tensor in contents.tensors if _can_be_read(tensor)]
+        fields = [_field_of(path, tensor) for path, tensor in on_host[:MOST_FIELDS]]
+    return fields, contents.is_complete and len(fields) == len(contents.tensors)
+
+
+def _can_be_read(tensor: Tensor) -> bool:
+    return tensor.device.type == "cpu" and (holds_its_data(tensor) or (is_dense(tensor) and not tensor.numel()))
+
+
+def _field_of(path: Path, original: Tensor) -> Field:
+    tensor = original.detach() if original.requires_grad else original
     if _bytes_of(tensor) <= LARGEST_COPY:  # a copy holds no shared or pinned memory, and cannot change
         return Field(path, tensor.shape, values=tensor.clone())
     if not tags.CAN_TAG:  # probes alone would miss a write to it, and so accuse its sample
         return Field(path, tensor.shape)
-    geometry = Geometry(
+    fingerprint = Fingerprint(
         tag=vars(tensor.untyped_storage()).setdefault(_TAG, object()),
-        dtype=tensor.dtype,
-        strides=tensor.stride(),
-        offset=int(tensor.storage_offset()),
+        identity=id(original),
         version=internals.tensors.version_of(tensor),
     )
-    probes = tensor.as_strided((_PROBES,), (probe_step(tensor.numel()),)).clone() if tensor.is_contiguous() else None
-    return Field(path, tensor.shape, geometry=geometry, probes=probes)
+    return Field(path, tensor.shape, fingerprint=fingerprint, probes=_probes_of(tensor))
+
+
+def _probes_of(tensor: Tensor) -> Tensor | None:
+    return tensor.as_strided((_PROBES,), (probe_step(tensor.numel()),)).clone() if tensor.is_contiguous() else None
 
 
 def _recalled(field: Field, alive: dict[object, list[Tensor]]) -> Field:
-    """The probes count only for a tensor that is gone."""
-    geometry = field.geometry
-    if geometry is None or geometry.tag not in alive:
+    """The probes stand in only for a tensor that is gone, and is not known to have been written to."""
+    fingerprint = field.fingerprint
+    if fingerprint is None or fingerprint.tag not in alive:
         return field
-    views = alive[geometry.tag]
-    if any(view.dtype != geometry.dtype or internals.tensors.version_of(view) != geometry.version for view in views):
+    views = alive[fingerprint.tag]
+    if any(internals.tensors.version_of(view) != fingerprint.version for view in views):
         return field._replace(probes=None)
-    values = views[0].detach().as_strided(field.shape, geometry.strides, geometry.offset)
-    return field._replace(values=values, probes=None)
+    original = next((view for view in views if id(view) == fingerprint.identity and view.shape == field.shape), None)
+    if original is None:
+        return field
+    # A write through numpy leaves the version as it was.
+    probes = _probes_of(original.detach())
+    is_unchanged = probes is None or field.probes is None or _have_the_same_bits(probes, field.probes)
+    return field._replace(values=original.detach() if is_unchanged else None, probes=None)
+
+
+def _have_the_same_bits(a: Tensor, b: Tensor) -> bool:
+    return torch.equal(a.view(torch.uint8), b.view(torch.uint8))
 
 
 def _bytes_of(tensor: Tensor) -> int:
