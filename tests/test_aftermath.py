@@ -55,6 +55,16 @@ def test_the_hooks_are_wrapped_once_and_put_back():
     assert sys.excepthook is originals[0] and threading.excepthook is originals[1]
 
 
+@pytest.mark.parametrize("has_its_own", [False, True])
+def test_a_library_can_still_tell_whether_the_program_has_a_hook(has_its_own, monkeypatch):
+    default = sys.__excepthook__
+    monkeypatch.setattr(sys, "excepthook", print if has_its_own else default)
+    torchguard.enable()
+    assert (sys.excepthook is not sys.__excepthook__) == has_its_own
+    torchguard.uninstall()
+    assert sys.__excepthook__ is default
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("start", ["fail()", "threading.Thread(target=fail).start()"])
 def test_the_note_of_an_uncaught_error_is_printed_once_on_every_python(start, tmp_path):

@@ -68,20 +68,26 @@ class _Listener:
         explain(error)
 
     def after_traceback(self, error: BaseException, had_notes: bool) -> None:
-        if not had_notes:
-            for link in notes.chain_of(error):
-                for note in notes.own_notes(link):
-                    _say(note)
+        links = list(notes.chain_of(error))
+        if sys.version_info < (3, 11):  # no traceback has notes there
+            for note in (note for link in links for note in notes.own_notes(link)):
+                _say(note)
+        elif not had_notes:  # the program's own hook may have left them out
+            postmortem.mark_as_shown(str(link) for link in links if isinstance(link, GuardError))
+            return _say_what_was_never_shown()
         postmortem.mark_as_shown(_texts_of(error))
 
     def at_abort(self) -> None:
-        self._say_what_was_never_shown(postmortem.examine_at_abort)
+        with policy.own_work():
+            attempt(postmortem.examine_at_abort)
+        _say_what_was_never_shown()
 
     def at_exit(self) -> None:
-        self._say_what_was_never_shown(postmortem.examine_at_exit)
-
-    def _say_what_was_never_shown(self, examine: Callable[[], None]) -> None:
         with policy.own_work():
-            attempt(examine)
-        for text in postmortem.take_unshown():
-            _say(f"torchguard.KernelError: {text}")
+            attempt(postmortem.examine_at_exit)
+        _say_what_was_never_shown()
+
+
+def _say_what_was_never_shown() -> None:
+    for text in postmortem.take_unshown():
+        _say(f"torchguard.KernelError: {text}")

@@ -16,7 +16,7 @@ class Listener(Protocol):
     def before_traceback(self, error: BaseException) -> None: ...
 
     def after_traceback(self, error: BaseException, had_notes: bool) -> None:
-        """`had_notes`: whoever printed it is known to print an error's notes too."""
+        """`had_notes`: whoever printed it is known to have printed its notes too."""
 
     def at_abort(self) -> None: ...
 
@@ -51,7 +51,14 @@ class Endings:
                 hooks.append((shell, "showtraceback", self._in_ipython))
             for owner, name, wrapper in hooks:
                 if not self._patches.is_outermost(owner, name):
-                    self._patches.wrap(owner, name, wrapper)
+                    self._wrap(owner, name, wrapper)
+
+    def _wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        """Libraries ask `sys.excepthook is sys.__excepthook__` to learn whether the program has a hook of its own."""
+        hook, default_name = getattr(owner, name), f"__{name}__"
+        self._patches.wrap(owner, name, wrapper)
+        if hook is getattr(owner, default_name, None):
+            self._patches.replace(owner, default_name, getattr(owner, name), original=hook)
 
     def stop_listening(self) -> None:
         """To uncaught errors. A CUDA graph goes on recording, so the end of the process is still heard."""

@@ -28,7 +28,10 @@ class Patches:
         owner, name, original = wrapt.resolve_path(root, path)
         made = self._made  # if someone wraps ours in turn, it cannot be taken off, so it turns itself off
         replacement = wrapt.FunctionWrapper(original, wrapper, enabled=lambda: bool(made))
-        made.append(_Patch(owner, name, original, name not in vars(owner), replacement))
+        self.replace(owner, name, replacement, original)
+
+    def replace(self, owner: Any, name: str, replacement: Any, original: Any) -> None:
+        self._made.append(_Patch(owner, name, original, name not in vars(owner), replacement))
         setattr(owner, name, replacement)
 
     def is_outermost(self, owner: Any, name: str) -> bool:
