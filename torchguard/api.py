@@ -95,7 +95,7 @@ def skipping(limit: int = 10) -> ContextManager[None]:
     from .debug.skipping import Skipping
 
     _lifecycle().watch_loaders()  # now, so that it sees the first batch
-    return Skipping(limit, lambda: _Guard(dataclasses.replace(policy.enclosing(), locate=False)))
+    return Skipping(limit, _guard_as_around)
 
 
 def describe(tensor: Any) -> str:
@@ -124,6 +124,12 @@ class _Guard(Scope[Report]):
     def _close(self, settings: Policy | None, error: BaseException | None) -> None:
         assert settings is not None
         _lifecycle().stop(settings, error)
+
+
+def _guard_as_around() -> Scope[Report]:
+    around = policy.enclosing()
+    is_guarded = bool(around.reports)
+    return _Guard(dataclasses.replace(around, locate=False)) if is_guarded else guard()
 
 
 class _Pause(Scope[None]):

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import textwrap
 import time
 
 import pytest
@@ -264,6 +265,8 @@ def test_a_flag_holds_unless_the_script_passes_that_very_argument(tmp_path):
         torchguard.enable(strict=False, finite=None); show()
         with torchguard.guard(skip="take", wait=True): show()
         torchguard.disable(); torchguard.enable(); show()
+        torchguard.disable()
+        with torchguard.skipping(): show()
     """
     flags = "--strict", "--skip", "put", "--no-wait", "--finite", "step", "--locate"
     assert cli("run", *flags, script(tmp_path, code)).stdout.splitlines() == [
@@ -271,6 +274,7 @@ def test_a_flag_holds_unless_the_script_passes_that_very_argument(tmp_path):
         "False put False None True",
         "True take True step True",
         "True put False step True",
+        "True put False step False",
     ]
 
 
@@ -291,3 +295,29 @@ def test_a_child_python_without_wrapt_says_that_it_is_unguarded(imports_torch, t
     """
     finished = cli("run", script(tmp_path, code))
     assert finished.returncode == 0 and finished.stderr.count("runs unguarded: No module named wrapt") == imports_torch
+
+
+UNDISTURBED = {
+    "a child is ended at once": """
+        for _ in range(5):
+            child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))
+            child.start(); child.terminate(); child.join()
+            assert child.exitcode == -signal.SIGTERM
+    """,
+    "SIGTERM is blocked": """
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        os.kill(os.getpid(), signal.SIGTERM); time.sleep(1)
+    """,
+    "every thread is joined": """
+        for thread in set(threading.enumerate()) - {threading.main_thread()}:
+            thread.join()
+    """,
+}
+
+
+@pytest.mark.parametrize("name", UNDISTURBED)
+def test_the_report_disturbs_no_signal_or_thread(name, tmp_path):
+    code = "import multiprocessing, os, signal, threading, time, torch" + textwrap.dedent(UNDISTURBED[name])
+    path = script(tmp_path, code + "print('done')")
+    one_thread = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}  # or a library's thread takes the signal
+    assert cli("run", "--report", path, timeout=120, **one_thread).stdout == "done\n"

@@ -7,6 +7,7 @@ GIL, which it may never get, so the socket also wakes `watchdog.py`, a small pro
 
 from __future__ import annotations
 
+import _thread
 import atexit
 import faulthandler
 import os
@@ -49,9 +50,32 @@ def before_sigterm(last_words: Callable[[], None]) -> None:
 
     faulthandler.register(signal.SIGTERM, to_signal.fileno(), all_threads=False)
     signals.handle_only_once(signal.SIGTERM)
-    threading.Thread(target=wait, name="torchguard report", daemon=True).start()
-    os.register_at_fork(after_in_child=step_down)
+    _start_unseen_thread(wait)
+    _hold_sigterm_across_forks(step_down)
     atexit.register(step_down)
+
+
+def _start_unseen_thread(function: Callable[[], None]) -> None:
+    """The program's `threading.enumerate()` does not list it, and it takes no signal that the program has blocked."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        _thread.start_new_thread(function, ())
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _hold_sigterm_across_forks(in_child: Callable[[], None]) -> None:
+    """Until a new child has dropped the handler, its own SIGTERM would wake the parent's thread."""
+    forking = threading.local()
+
+    def hold() -> None:
+        forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+
+    def release() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, forking.mask)
+
+    os.register_at_fork(after_in_child=in_child)
+    os.register_at_fork(before=hold, after_in_parent=release, after_in_child=release)
 
 
 def _start_watchdog(signalled: socket.socket) -> None:
