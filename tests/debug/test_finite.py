@@ -1,5 +1,6 @@
 """Where a NaN was born: after a refusal, with `finite="step"`, and with `finite="op"`."""
 
+import contextlib
 import copy
 import pickle
 
@@ -429,3 +430,27 @@ def test_a_compiled_model(level, fresh_compiler, caplog):
     if RELEASE >= (2, 6):
         assert (error.op == "log") == ("compiled code runs eagerly" in caplog.text) == (level == "op")
         assert fresh_compiler["stats"]["unique_graphs"] == (level == "step")
+
+
+@since(2, 6)
+@pytest.mark.parametrize("taped_pass", ["forward", "backward"])
+def test_a_compiled_checkpoint_runs_again_as_it_first_did(taped_pass, fresh_compiler):
+    model, x, block = Net(F.gelu), torch.randn(8, 4), torchguard.guard(finite="op")
+    (expected,) = torch.autograd.grad(model(x).sum(), model.first.weight)
+    compiled = torch.compile(model, backend="aot_eager")
+    with block if taped_pass == "forward" else torchguard.guard():
+        loss = checkpoint(compiled, x, use_reentrant=False).sum()
+    with block if taped_pass == "backward" else contextlib.nullcontext():
+        loss.backward()
+    torch.testing.assert_close(model.first.weight.grad, expected)
+
+
+@since(2, 6)
+def test_a_block_inside_a_compiled_function(fresh_compiler):
+    @torch.compile(backend="aot_eager")
+    def step(x):
+        with torchguard.guard(finite="op"):
+            (x - 9).log().sum().backward()
+
+    with pytest.raises(torchguard.NonFiniteError, match="log of a negative"):
+        step(torch.ones(2, requires_grad=True))

@@ -86,3 +86,16 @@ def test_flex_attention(run):
 
     x, bias = run.randn(1, 2, 4, 16), run.randn(4)
     return flex_attention(x, x, x, lambda score, batch, head, query, key: score + bias[key])
+
+
+@correct_program(since=(2, 6), devices=CPU, **COMPILED)
+def test_a_stance_of_the_programs_own(run):
+    x = run.leaf(3)
+    with torch.compiler.set_stance("default"):
+        descend(run, torch.compile(lambda x: x.sin().sum(), backend="aot_eager", fullgraph=True)(x), x)
+
+
+@correct_program(since=(2, 6), devices=CPU)
+def test_dynamos_own_export(run):
+    x = run.randn(3)
+    return torch._dynamo.export(lambda x: x.sin() + 1)(x).graph_module(x)

@@ -83,3 +83,20 @@ def test_a_grad_scaler_that_overflows_at_first(run, fused):
         scaler.update()
     assert scaler.get_scale() == 16
     return model, optimizer
+
+
+@correct_program(devices=CPU)
+def test_optimizers_whose_step_takes_other_things(run):
+    class WithOptions(torch.optim.SGD):
+        def step(self, closure):
+            return closure(scale=2), closure.steps
+
+    class WithModel(torch.optim.SGD):
+        def step(self, model):
+            return type(model).__name__, len(list(model.parameters()))
+
+    def closure(scale):
+        (model(x).sum() * scale).backward()
+
+    model, x, closure.steps = run.place(torch.nn.Linear(2, 1)), run.randn(3, 2), 3
+    return WithOptions(model.parameters(), 0.1).step(closure), WithModel(model.parameters(), 0.1).step(model)

@@ -10,6 +10,7 @@ import functools
 import sys
 from typing import Any, Callable
 
+from ..debug import FINITE
 from ..runtime import internals
 from ..runtime.calls import current_policy
 from ..runtime.patching import Patches
@@ -35,10 +36,10 @@ def remove() -> None:
 def _carry_the_settings(position: int, take: Callable[..., Any], instance: Any, args: Any, kwargs: Any) -> Any:
     if len(args) <= position:
         return take(*args, **kwargs)
-    carried = functools.partial(_run_under, current_policy(), args[position])
+    function, settings, was_taping = args[position], current_policy(), FINITE.is_taping()
+
+    def carried(*args: Any, **kwargs: Any) -> Any:
+        with policy.applying(settings), FINITE.taping_as_before(was_taping):
+            return function(*args, **kwargs)
+
     return take(*args[:position], carried, *args[position + 1 :], **kwargs)
-
-
-def _run_under(settings: policy.Policy | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with policy.applying(settings):
-        return function(*args, **kwargs)

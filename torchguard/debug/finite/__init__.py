@@ -6,8 +6,9 @@ gradients, and with `finite="op"`, `taping` puts every op on the `tape` so that 
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, ContextManager, NamedTuple
 
 import torch
 
@@ -67,6 +68,12 @@ class Finite(Instrument):
     def release(self) -> None:
         if self._parts is not None:
             self._parts.tape.erase()
+
+    def is_taping(self) -> bool:
+        return self._parts is not None and self._parts.taping.is_on()
+
+    def taping_as_before(self, was_taping: bool) -> ContextManager[None]:
+        return contextlib.nullcontext() if self._parts is None else self._parts.taping.as_before(was_taping)
 
     def explain_finding(self, finding: Finding, values: torch.Tensor | None) -> None:
         if finding.survey and finding.survey.not_finite and values is not None and finding.origin.is_whole:

@@ -24,22 +24,24 @@ def run_compiled_code_eagerly(
     """
 
     def choose(original: Callable[..., Any], instance: Any, args: Any, kwargs: Any) -> Any:
-        callback = args[0]
-        if not is_taped():
-            return callback
-        if callback not in (None, False):  # which `torch.compiler.disable` passes
-            tell_once('torchguard: with finite="op", compiled code runs eagerly, so that each op can be seen.')
-        return original(*args, **kwargs)
+        if args[0] in (None, False) or not is_taped():  # `torch.compiler.disable` passes those
+            return original(*args, **kwargs)
+        tell_once('torchguard: with finite="op", compiled code runs eagerly, so that each op can be seen.')
+        internals.dynamo.waive_fullgraph()
+        return None
 
     def decorate(original: Callable[..., Any], instance: Any, args: Any, kwargs: Any) -> Any:
         compiled = original(*args, **kwargs)
-        return _calling_within(stepping_aside, compiled) if _is_for_torch_itself() else compiled
+        return (
+            _calling_within(stepping_aside, compiled)
+            if getattr(instance, "export", False) or _is_for_torch_itself()
+            else compiled
+        )
 
     eval_frame, patches = importlib.import_module(internals.dynamo.EVAL_FRAME), Patches()
     undo.callback(patches.undo)
     patches.wrap(eval_frame, internals.dynamo.DECORATE, decorate)
-    if hasattr(torch.compiler, "set_stance"):
-        undo.enter_context(torch.compiler.set_stance("force_eager"))
+    if hasattr(torch.compiler, "set_stance"):  # which is not used, since it acts on every thread and is the program's
         patches.wrap(eval_frame, internals.dynamo.CHOOSE_CALLBACK, choose)
 
 

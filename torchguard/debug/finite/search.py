@@ -16,7 +16,7 @@ from ...explain.modules import Located
 from ...explain.non_finite import TO_FIND_THE_OP, Phase, Source, kind_of
 from ...explain.text import listing, summary
 from ...runtime import internals, origin, stack
-from ...runtime.batches import spelled, stored_tensors
+from ...runtime.batches import contents_of, spelled
 from ...runtime.installed import HAS_DISPATCHER_HOOKS
 from ...runtime.tensors import holds_its_data, is_dense
 
@@ -202,7 +202,7 @@ def _among_variables() -> Source | None:
     callers = (frame for frame in stack.frames() if not stack.is_plumbing(frame.f_code.co_filename))
     for frame in itertools.islice(callers, 4):
         for name, value in list(frame.f_locals.items()):
-            for path, tensor in () if name.startswith("__") else stored_tensors(value):
+            for path, tensor in () if name.startswith("__") else contents_of(value).tensors:
                 if tensor.dim() and not tensor.requires_grad and is_bad(tensor, may_be_a_mask=True):
                     what = f"probably `{name}{spelled(path)}`, {summary(tensor)}, which holds {kind_of(tensor)}"
                     return Source(Phase.INPUT, what, tensor=tensor, advice=f"{CHECK_THE_DATA} {TO_FIND_THE_OP}")
@@ -215,7 +215,7 @@ def _in_running_modules(models: Sequence[Module]) -> Source | None:
     outer = None
     for call in calls:
         here = modules.locate(call["self"], models)
-        for _, tensor in stored_tensors([*call.get("args", ()), call.get("kwargs", {})]):
+        for _, tensor in contents_of([*call.get("args", ()), call.get("kwargs", {})]).tensors:
             if not is_bad(tensor, may_be_a_mask=True):
                 continue
             if outer is not None:

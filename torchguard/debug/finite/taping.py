@@ -13,7 +13,7 @@ import torch
 
 from ...runtime import device, internals, origin, stack
 from ...runtime.calls import Args, current_policy
-from ...runtime.installed import BUILD
+from ...runtime.installed import BUILD, HAS_DISPATCHER_HOOKS
 from ...runtime.patching import Patches
 from ...runtime.tensors import tensors_in
 from ...state.faults import absorb
@@ -161,6 +161,25 @@ class Taping:
         if not thread.users and thread.mode is not None and internals.modes.innermost_dispatch_mode() is thread.mode:
             thread.mode.__exit__(None, None, None)
             thread.mode = None
+
+    def is_on(self) -> bool:
+        return HAS_DISPATCHER_HOOKS and _is_on_this_thread()
+
+    @contextlib.contextmanager
+    def as_before(self, was_taped: bool) -> Iterator[None]:
+        """For code that runs a second time: eagerly if it did the first time, and otherwise compiled."""
+        if was_taped == self.is_on():
+            yield
+        elif not was_taped:
+            with _stepping_aside():
+                yield
+        else:
+            user = Policy()
+            self.start(user)
+            try:
+                yield
+            finally:
+                self.stop(user)
 
 
 def _let_subclasses_be_made(undo: contextlib.ExitStack) -> None:

@@ -7,6 +7,7 @@ import threading
 from typing import Any, Callable
 
 import torch
+import wrapt
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -91,26 +92,27 @@ class Watch:
         active = _watching()
         if active is None:
             return None
-        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
-        if not callable(closure):
+        closure = _closure_among(args, kwargs)
+        if closure is None:
             return self._check_step(active, optimizer)
         calls = 0
 
         @internals.dynamo.never_compiled
-        def checked_closure() -> Any:
+        def check_after(evaluate: Callable[..., Any], instance: Any, args: Any, kwargs: Any) -> Any:
             """The gradients come from it. Its later calls are a line search, which may try a point that overflows."""
             nonlocal calls
             calls += 1
             if calls > 1:
                 with policy.without_finite():
-                    return closure()
-            loss = closure()
+                    return evaluate(*args, **kwargs)
+            loss = evaluate(*args, **kwargs)
             self._check_step(active, optimizer)
             return loss
 
+        checked = wrapt.FunctionWrapper(closure, check_after)
         if "closure" in kwargs:
-            return args, {**kwargs, "closure": checked_closure}
-        return (optimizer, checked_closure, *args[2:]), kwargs
+            return args, {**kwargs, "closure": checked}
+        return (optimizer, checked, *args[2:]), kwargs
 
     def _check_step(self, active: Policy, optimizer: Optimizer) -> None:
         try:
@@ -152,6 +154,12 @@ class Watch:
         return non_finite_error(
             headline, Source(Phase.OPTIMIZER, blame.why, optimizer_name, owner, advice=blame.advice)
         )
+
+
+def _closure_among(args: Any, kwargs: Any) -> Callable[..., Any] | None:
+    """An optimizer's `step` may take something else that can be called, such as the model."""
+    closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+    return closure if callable(closure) and not isinstance(closure, torch.nn.Module) else None
 
 
 def _watching() -> Policy | None:

@@ -20,6 +20,7 @@ _Strategy = private("torch._C._dynamo.eval_frame._FrameExecStrategy", (2, 7))
 _Action = private("torch._C._dynamo.eval_frame._FrameAction", (2, 7))
 _skip_code = private("torch._C._dynamo.eval_frame.skip_code", (2, 0), (2, 7))
 _set_eval_frame = private("torch._C._dynamo.eval_frame.set_eval_frame", (2, 0))
+_set_frame_count = private("torch._C._dynamo.eval_frame.set_fullgraph_compiled_frame_count", (2, 14))
 
 
 def never_compiled(function: F) -> F:
@@ -45,6 +46,12 @@ def run_while_tracing(function: F) -> F:
     """`torch.compiler.assume_constant_result`, which would import Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def waive_fullgraph() -> None:
+    """Keep the running `fullgraph=True` call from failing because nothing in it was compiled."""
+    if _set_frame_count is not None and _set_frame_count(-1) >= 0:  # -1 stops the count, and it is set only from there
+        _set_frame_count(1)
 
 
 def compiles_for_itself(frame: FrameType) -> bool:
