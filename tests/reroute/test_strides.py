@@ -32,6 +32,7 @@ def solve(x, parameter):
 # fmt: off
 CALLS = {
     **{name: row for name, row in ROWS.items() if name != "embedding_bag"},  # which needs values
+    "cross_entropy": ("softmax", "", 20, 3, lambda x, p: F.cross_entropy(x, torch.zeros(x[:, 0].shape).long().cuda())),
     "flash attention": ("attention", "flash: batch or heads", 2, 4, attention("FLASH_ATTENTION")),
     "efficient attention": ("attention", "flash: batch or heads", 2, 4, attention("EFFICIENT_ATTENTION")),
     "cdist": ("cdist", "cdist: 2^31", 20, 3, lambda x, p: torch.cdist(x, p(*x.shape), p=1)),
@@ -78,4 +79,14 @@ def test_whatever_the_layout_of_the_input(name, shrink):
     shrink(*row)
     with torchguard.guard() as report:
         assert [all_strides(call, x) for x in inputs] == expected
+    assert report.fallbacks
+
+
+@pytest.mark.parametrize("shape, window", [((2, 8, 2, 2), 4), ((2, 1, 9, 9), 3)])
+def test_channels_last_with_one_pixel_or_one_channel(shape, window, shrink):
+    x = torch.empty(shape, device="cuda", memory_format=torch.channels_last, requires_grad=True)
+    expected = F.avg_pool2d(x, window, 1, 1).stride()
+    shrink("avg_pool", "any padding", 1)
+    with torchguard.guard() as report:
+        assert F.avg_pool2d(x, window, 1, 1).stride() == expected
     assert report.fallbacks

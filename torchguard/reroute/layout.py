@@ -38,4 +38,5 @@ def join_gradients_in_their_layout(pieces: Sequence[Tensor], tie_strides: Sequen
 
 
 def channels_last(tensor: Any) -> Any:
-    return tensor if tensor is None else tensor.contiguous(memory_format=torch.channels_last)
+    """`contiguous` would leave the strides of one channel or one pixel, by which the next op picks its layout."""
+    return tensor if tensor is None else tensor.clone(memory_format=torch.channels_last)
