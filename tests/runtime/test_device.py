@@ -70,11 +70,12 @@ def test_cdist_with_gradients_under_a_pluggable_allocator(tmp_path):
     command = ["gcc", "-shared", "-fPIC", f"-DRUNTIME={runtime}", "-x", "c", "-", "-o", library, "-ldl"]
     subprocess.run(command, input=source, text=True, check=True)
     code = f"""
-        import torch, torchguard
+        import os, torch, torchguard
         torch.cuda.change_current_allocator(torch.cuda.CUDAPluggableAllocator({str(library)!r}, "take", "give_back"))
         report = torchguard.enable()
         x = torch.zeros(1024, 64, device="cuda", requires_grad=True)
         torch.cdist(x, x, p=1).sum().backward()
-        print(report.checks, report.unchecked)
+        print(report.checks, report.unchecked, flush=True)
+        os._exit(0)  # torch can abort if Python shuts down while its backward thread is still tidying up
     """
     assert output_of(code) == "{'cdist': 1} {}"
