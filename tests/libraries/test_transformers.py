@@ -87,7 +87,8 @@ def test_llama_with_flex_attention_and_a_padding_mask(fresh_compiler):
             return transformers.LlamaForCausalLM(config)(tokens(128), attention_mask=mask).logits
 
     expected = logits()
-    with torchguard.guard() as report:
+    # What goes unchecked is counted as it is compiled, which a graph from an earlier run's cache is not.
+    with torchguard.guard() as report, torch._inductor.config.patch(force_disable_caches=True):
         assert torch.equal(logits(), expected)
     assert "the function inside a compiled flex_attention" in report.unchecked
 
