@@ -15,7 +15,7 @@ from ...explain.text import Fact
 from ...runtime import internals
 from ...runtime.patching import Patches
 from ...state import policy
-from ...state.faults import absorb, attempt
+from ...state.faults import attempt
 from ...state.policy import Policy
 from ..instrument import Instrument
 from . import loading
@@ -72,18 +72,12 @@ class Samples(Instrument):
 
     def _draw_indices(self, draw: Callable[[], Any], iterator: Any, args: Any, kwargs: Any) -> Any:
         indices = draw()
-        try:
-            self._memory.remember_indices(iterator, indices)
-        except Exception as error:
-            absorb(error, _TASK)
+        attempt(lambda: self._memory.remember_indices(iterator, indices), _TASK)
         return indices
 
     def _deliver(self, get_next: Callable[[], Any], iterator: Any, args: Any, kwargs: Any) -> Any:
         data = get_next()
-        try:
-            self._memory.remember_batch(iterator, data)
-        except Exception as error:
-            absorb(error, _TASK)
+        attempt(lambda: self._memory.remember_batch(iterator, data), _TASK)
         return data
 
 
