@@ -40,6 +40,9 @@ class Finite(Instrument):
     @property
     def parts(self) -> _Parts:
         """Made at the first need, since most programs never meet a NaN."""
+        return self._parts or self._make_parts()
+
+    def _make_parts(self) -> _Parts:
         from .optimizers import Optimizers
         from .sources import SourceFinder
         from .tape import Tape
