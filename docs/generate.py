@@ -17,6 +17,7 @@ def _table(header, rows):
 
 def rules_table():
     on_old_torch = {rule.name for *_, chain in PATCHES for rule in chain}
+    on_old_torch |= {rule.name for rule in rules.RULES if rule.is_explicit}
     rows = []
     for family, members in rules.FAMILIES.items():
         for name in dict.fromkeys(rule.name for rule in members):

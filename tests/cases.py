@@ -6,6 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import torchguard
+
 from .support import RELEASE
 
 NAN, INF = float("nan"), float("inf")
@@ -69,6 +71,11 @@ def _int32(t, *values):
     return t(*values, dtype=torch.int32)
 
 
+def _checked(values):
+    torchguard.check_indices(values, 4, ignore=-1, name="slots")
+    return values + 1
+
+
 def _asserted(condition):
     torch._assert_async(condition, "it is positive")
     return condition
@@ -76,6 +83,10 @@ def _asserted(condition):
 
 # fmt: off
 EVERY_TORCH = [
+    Case("check_indices", "check_indices", "slots", (1, 0), -1, 4, silent_on_cpu=True,
+         make=lambda t, v: (_checked, t([0, 3], [v, 1]))),
+    Case("check_indices", "check_indices", "slots", (1,), 3, -2, silent_on_cpu=True, form="int32",
+         make=lambda t, v: (_checked, _int32(t, -1, v))),
     Case("cross_entropy", "cross_entropy", "target", (1,), 3, 4,
          lambda t, v: (F.cross_entropy, t.data(3, 4), t(0, v, 1))),
     Case("cross_entropy", "nll_loss", "target", (1,), -100, -1, lambda t, v: (F.nll_loss, t.data(3, 4), t(0, v, 1))),

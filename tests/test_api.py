@@ -44,7 +44,7 @@ def test_public_surface_is_pinned():
         return [(p.name, p.kind.name, p.default) for p in inspect.signature(function).parameters.values()]
 
     assert set(torchguard.__all__) == {
-        *("enable", "disable", "uninstall", "guard", "paused", "describe", "skipping", "Report"),
+        *("enable", "disable", "uninstall", "guard", "paused", "describe", "skipping", "check_indices", "Report"),
         *("GuardError", "InvalidInputError", "UnsafeCallError", "KernelError", "NonFiniteError", "FallbackWarning"),
     }
     released = [("strict", "KEYWORD_ONLY", False), ("skip", "KEYWORD_ONLY", ())]
@@ -54,6 +54,11 @@ def test_public_surface_is_pinned():
     assert parameters(torchguard.disable) == parameters(torchguard.uninstall) == parameters(torchguard.paused) == []
     assert parameters(torchguard.skipping) == [("limit", "POSITIONAL_OR_KEYWORD", 10)]
     assert [name for name, *_ in parameters(torchguard.describe)] == ["tensor"]
+    assert [name for name, *_ in parameters(torchguard.check_indices)[:2]] == ["values", "size"]
+    assert parameters(torchguard.check_indices)[2:] == [
+        ("ignore", "KEYWORD_ONLY", None),
+        ("name", "KEYWORD_ONLY", "index"),
+    ]
 
     def public(value):
         return {name for name in dir(value) if not name.startswith("_") and not hasattr(RuntimeError, name)}

@@ -107,6 +107,15 @@ def describe(tensor: Any) -> str:
         return describe.describe(tensor)
 
 
+def check_indices(values: Any, size: int, *, ignore: int | None = None, name: str = "index") -> None:
+    """Ahead of a custom kernel: require that each value lies in [0, size) or equals `ignore`.
+
+    With the guard off it does nothing. `name` is what the message calls the tensor.
+    """
+    if _Loaded.lifecycle is not None:
+        _Loaded.lifecycle.check_indices(values, size, ignore, name)
+
+
 class _Guard(Scope[Report]):
     def __init__(self, settings: Policy) -> None:
         self._settings, self._report = settings, Report()

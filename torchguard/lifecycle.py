@@ -8,6 +8,8 @@ from .checks.recorder import recorder
 from .runtime.captures import captures
 from .state.policy import Policy
 
+check_indices = hooks.explicit.check_indices
+
 
 def start(settings: Policy) -> None:
     hooks.install(settings)

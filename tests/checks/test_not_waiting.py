@@ -39,9 +39,7 @@ def lost(step):
 def keeps_its_wait(case):
     if case.rule == "grouped_mm":
         return torch.cuda.get_device_capability()[0] not in (9, 10)
-    return any(
-        rule.name == case.rule and rule.keeps_its_wait for rule in hooks.layer.active_rules() if rule.checks_values
-    )
+    return any(rule.name == case.rule and rule.keeps_its_wait for rule in hooks.active_rules() if rule.checks_values)
 
 
 @before(2, 4)
@@ -103,7 +101,7 @@ def test_the_message_is_the_one_that_waiting_gives(gpu_values):
 
     waited = str(refusal(step))
     assert "Model.parts.wte" in waited and "resize_token_embeddings" in waited
-    assert lost(step).startswith(waited + "\n  The kernel ran with that value")
+    assert lost(step).startswith(waited + "\n  Nothing waited for this check")
 
 
 @new

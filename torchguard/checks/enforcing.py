@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from typing import Sequence
 
 import torch
@@ -30,6 +29,7 @@ ROCM_CAPTURE = "calls captured in a graph on ROCm, where a kernel may not assert
 # On ROCm, torch defines a kernel's assert as nothing, or in recent releases as an abort of the whole process.
 _CAN_ASSERT = BUILD.backend is not Backend.ROCM
 _CPU = torch.device("cpu")
+_LARGEST_TABLE = 2**31  # rows; times the other sizes of the values, it has to fit in 64 bits
 _site_text = functools.lru_cache(maxsize=4096)(str)
 
 
@@ -66,8 +66,10 @@ def _is_read_now(policy: Policy, check: Check) -> bool:
         return True
     if captures.underway or internals.cuda.stream_is_capturing():
         return False
-    # A fused kernel is given an assert of ours instead.
-    return policy.wait or not _CAN_ASSERT or not (check.kernel_asserts or check.request.traced)
+    if policy.wait or not _CAN_ASSERT:
+        return True
+    gets_our_assert = check.request.traced or check.request.rule.is_explicit
+    return not (check.kernel_asserts or gets_our_assert)
 
 
 def _record(policy: Policy, check: Check) -> Slot | None:
@@ -102,7 +104,7 @@ def _read(policy: Policy, checks: list[Check]) -> list[Check]:
 def _assert_on_device(condition: Condition) -> None:
     """For a kernel with no assert of its own, where nothing can wait."""
     values, is_plain_range = compact(condition.values), condition.marked is None and condition.low == 0
-    if is_plain_range and values.dtype == torch.int64 and 0 <= condition.high < math.inf and values.dim():
+    if is_plain_range and values.dtype == torch.int64 and 0 <= condition.high < _LARGEST_TABLE and values.dim():
         # gather asserts just this, in one launch.
         table = values.new_empty((), dtype=torch.bool).expand(int(condition.high) + 1, *values.shape[1:])
         table.gather(0, condition.without_ignored(values))

@@ -29,7 +29,8 @@ def assemble(
     values: torch.Tensor | None,
 ) -> Finding:
     """The one way to a finding, for a live call and for a record. `shape` is that in which the op saw the values."""
-    if requirement.kind is Kind.LABEL and described.dim() == len(shape) + 1 > 2 and passed_shape:
+    has_classes_second = requirement.kind is Kind.LABEL and requirement.dim is None
+    if has_classes_second and described.dim() == len(shape) + 1 > 2 and passed_shape:
         logits_as_passed = (*described.shape[:2], *passed_shape[1:])
         described = Outline(logits_as_passed, described.dtype, described.device)
     finding = Finding(

@@ -46,4 +46,5 @@ class Check(NamedTuple):
     @property
     def kernel_asserts(self) -> bool:
         """Whether the GPU's kernel stops at every value that violates the condition."""
-        return self.condition.has_assert and not self.request.rule.keeps_its_wait
+        rule = self.request.rule
+        return self.condition.has_assert and not (rule.keeps_its_wait or rule.is_explicit)

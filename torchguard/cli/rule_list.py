@@ -24,7 +24,7 @@ def _state(name: str, active: set[str]) -> str:
 
 
 def rule_list() -> str:
-    active = {rule.name for rule in hooks.layer.active_rules()}
+    active = {rule.name for rule in hooks.active_rules()}
     lines = [f"{'family':<10}{'rule':<24}on torch {torch.__version__}"]
     for family, members in rules.FAMILIES.items():
         names = dict.fromkeys(rule.name for rule in members)

@@ -78,6 +78,6 @@ class Finding:
     def concerns_labels(self) -> bool:
         """Also where a library picks or sets a class by an index op, as for label smoothing or a one-hot encoding."""
         if self.requirement.kind is not Kind.INDEX:
-            return self.requirement.kind in (Kind.LABEL, Kind.CLASS)
+            return self.requirement.kind in (Kind.LABEL, Kind.FUSED_LABEL, Kind.CLASS)
         is_along_classes = self.requirement.dim == self.tensor.dim() - 1 > 0
         return is_along_classes and self.line_mentions("label|target|class|one_?hot")

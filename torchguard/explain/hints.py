@@ -232,6 +232,17 @@ def _negative_index(clues: Clues) -> str | None:
     return None
 
 
+def _padding_was_not_declared(clues: Clues) -> str | None:
+    if not clues.all_padding:
+        return None
+    padding = clues.survey.value
+    if clues.requirement.ignore is not None:
+        return f"{padding} looks like padding, but the value that is ignored here is {clues.requirement.ignore}."
+    return (
+        f"{padding} looks like padding. Leave those positions out or, if the kernel skips them, pass ignore={padding}."
+    )
+
+
 def _not_finite(clues: Clues) -> str | None:
     if not clues.survey.not_finite:
         return None
@@ -300,11 +311,13 @@ _LABEL_HINTS = (
 )
 _HINTS: dict[Kind, tuple[Callable[[Clues], str | None], ...]] = {
     Kind.LABEL: _LABEL_HINTS,
+    Kind.FUSED_LABEL: _LABEL_HINTS,
     Kind.CTC_LABEL: (_no_room_for_the_blank, _lengths_cover_padding, _too_few_classes),
     Kind.CLASS: _LABEL_HINTS,
     Kind.ANY_CLASS: (_padding_is_not_ignored,),
     Kind.ID: (_labels_used_as_ids, _sequence_is_too_long, _vocabulary_outgrew_the_table, _table_is_too_small),
     Kind.INDEX: (_edge_past_the_last_node, _negative_index),
+    Kind.STATED_INDEX: (_padding_was_not_declared,),
     Kind.PREDICTION: (_not_finite, _logits_given_to_bce),
     Kind.PROBABILITY: (_not_finite, _probabilities_stored_as_bytes),
     Kind.WEIGHT: (_not_finite, _logits_given_to_multinomial),

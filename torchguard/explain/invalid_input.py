@@ -78,5 +78,5 @@ def _tally(finding: Finding, survey: Survey) -> str | None:
 
 def _tensor_facts(finding: Finding) -> list[Fact]:
     label = finding.requirement.kind.value.subject if finding.has_subject else finding.requirement.argument
-    link = "from" if finding.requirement.kind is Kind.LABEL else "as wide as"
+    link = {Kind.LABEL: "from", Kind.FUSED_LABEL: "of"}.get(finding.requirement.kind, "as wide as")
     return [(label, summary(finding.tensor) + (f", {link} {finding.layer}" if finding.layer else ""))]

@@ -87,7 +87,7 @@ def bad_record(finding: Finding, dead: bool) -> str:
     from .invalid_input import message  # with all the hints, which a correct program need not load
 
     if dead:
-        outcome = f"The kernel ran with that value, and its assert failed. {_outlook(dead)}"
+        outcome = f"Nothing waited for this check, so that value failed an assert on the GPU. {_outlook(dead)}"
     else:
         outcome = "The kernel ran with that value and did not notice, so what was computed since then is wrong."
     return compose(message(finding), outcome)

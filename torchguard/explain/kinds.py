@@ -22,12 +22,14 @@ _IN_FIRST_ELEMENT = "{name}.view(-1)[0] = {value}"
 @enum.unique
 class Kind(enum.Enum):
     LABEL = Wording("the logits have {size} classes", "targets", "logits")
+    FUSED_LABEL = Wording("the logits have {size} classes", "targets", "weight")  # where they are never stored
     CTC_LABEL = Wording("log_probs has {size} classes", "targets", "log_probs")
     CLASS = Wording("num_classes is {size}", "values")
     ANY_CLASS = Wording("a class cannot be negative", "values")
     ID = Wording("the embedding has {size} rows", "ids", "weight")
     INDEX = Wording("dimension {dim} has size {size}", "indices")
     FLAT_INDEX = Wording("the tensor has {size} elements", "indices")
+    STATED_INDEX = Wording("the size is {size}", "values")
     POOL_INDEX = Wording("the output has {size} positions per channel", "indices")
     PREDICTION = Wording("it must be a probability", "values", subject="prediction")
     PROBABILITY = Wording("it must be a probability", "values")

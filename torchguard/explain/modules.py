@@ -122,8 +122,9 @@ def last_layer_of_width(classes: int) -> Located | None:
 
 
 def layer_that_made(logits: torch.Tensor, classes: int) -> Located | None:
-    """The nearest layer in the autograd graph that has one output per class."""
-    nearest = itertools.islice(nearest_parameters(logits.grad_fn), _MOST_PARAMETERS)
+    """The nearest layer in the autograd graph that has one output per class. A fused loss passes its weight."""
+    own = [logits] if isinstance(logits, torch.nn.Parameter) else []
+    nearest = itertools.chain(own, itertools.islice(nearest_parameters(logits.grad_fn), _MOST_PARAMETERS))
     parameter = next((found for found in nearest if found.shape[:1] == (classes,)), None)
     if parameter is None:
         return None

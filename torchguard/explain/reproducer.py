@@ -24,6 +24,15 @@ except ImportError:
 """
 
 
+_PREAMBLE_FOR_OUR_OWN_CALL = """\
+# Recorded on torch {version}.
+import torch
+import torchguard
+
+torchguard.enable({options})
+"""
+
+
 def bad_data_script(invocation: Invocation, kind: Kind, culprit: torch.Tensor, survey: Survey) -> str:
     script = _Script(identity_matrices=False, integers_are_ones=kind in (Kind.PIVOT, Kind.BLOCK_PIVOT))
     call = script.call(invocation)
@@ -33,7 +42,9 @@ def bad_data_script(invocation: Invocation, kind: Kind, culprit: torch.Tensor, s
         last=survey.position[-1] if survey.position else 0,
         value=script.literal("", survey.value),
     )
-    return script.finish("", [*filter(None, [plant]), f"result = {call}"])
+    if invocation.op_path.startswith("torchguard."):
+        return script.finish(_PREAMBLE_FOR_OUR_OWN_CALL, "", [plant, call])
+    return script.finish(_PREAMBLE, "", [*filter(None, [plant]), f"result = {call}"])
 
 
 def unsafe_call_script(invocation: Invocation, identity_matrices: bool) -> str:
@@ -43,7 +54,7 @@ def unsafe_call_script(invocation: Invocation, identity_matrices: bool) -> str:
         wanted = [script.names[id(tensor)] for tensor in tensors_in(invocation.args) if tensor.requires_grad]
         statements[:0] = [f"{name}.requires_grad_()" for name in dict.fromkeys(wanted)]
         statements.append("(result[0] if isinstance(result, tuple) else result).sum().backward()")
-    return script.finish("strict=True", statements)
+    return script.finish(_PREAMBLE, "strict=True", statements)
 
 
 class _Script:
@@ -83,7 +94,7 @@ class _Script:
             self.lines.append(f"{name}.view(-1)[:{int(tensor.sum())}] = True")
         return name
 
-    def finish(self, options: str, statements: list[str]) -> str:
+    def finish(self, preamble: str, options: str, statements: list[str]) -> str:
         wait = ["torch.cuda.synchronize()"] if self.on_cuda else []
-        preamble = _PREAMBLE.format(version=torch.__version__, options=options)
+        preamble = preamble.format(version=torch.__version__, options=options)
         return "\n".join([preamble, *self.lines, *statements, *wait, ""])

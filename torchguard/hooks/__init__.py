@@ -8,23 +8,29 @@ import threading
 
 import wrapt
 
+from .. import rules
 from ..runtime import internals
 from ..runtime.calls import Rule
 from ..runtime.installed import HAS_DISPATCHER_HOOKS
 from ..state.policy import Policy
-from . import checkpoints, inductor
+from . import checkpoints, explicit, inductor
 
 if HAS_DISPATCHER_HOOKS:
     from . import dispatcher as layer
 else:
     from . import patches as layer  # type: ignore[no-redef]
 
-__all__ = ["install", "layer", "remove"]
+__all__ = ["active_rules", "explicit", "install", "layer", "remove"]
 
 _lock = threading.RLock()
 _served: set[frozenset[str]] = set()  # the `skip` sets whose hooks are in place
 _hooked: set[Rule] = set()
 _awaited: set[str] = set()  # modules
+
+
+def active_rules() -> list[Rule]:
+    """Those that can act on this torch."""
+    return [*layer.active_rules(), *(rule for rule in rules.RULES if rule.is_explicit)]
 
 
 def install(policy: Policy) -> None:
@@ -35,6 +41,7 @@ def install(policy: Policy) -> None:
         is_first = not _served
         if is_first and HAS_DISPATCHER_HOOKS:
             inductor.install()
+        explicit.install()
         _hook(policy.skip)
         _served.add(policy.skip)
     wakers = {module for rule in layer.active_rules() for module in rule.waits_for_import}
@@ -77,6 +84,7 @@ def remove() -> None:
         if _served:
             layer.remove()
             checkpoints.remove()
+            explicit.remove()
             if HAS_DISPATCHER_HOOKS:
                 inductor.remove()
             _served.clear()

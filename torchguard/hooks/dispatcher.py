@@ -35,7 +35,8 @@ _libraries: dict[str, torch.library.Library] = {}  # by namespace
 
 
 def active_rules() -> list[Rule]:
-    return [rule for rule in rules.RULES if (rule.ops or rule in functions.RULES) and rule.is_needed()]
+    hookable = (rule for rule in rules.RULES if (rule.ops and not rule.is_explicit) or rule in functions.RULES)
+    return [rule for rule in hookable if rule.is_needed()]
 
 
 def install(wanted: Sequence[Rule]) -> None:

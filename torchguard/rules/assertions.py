@@ -1,4 +1,4 @@
-"""The program's own asserts on the device."""
+"""The program's own asserts."""
 
 from __future__ import annotations
 
@@ -7,7 +7,9 @@ from typing import Iterator
 from torch import Tensor
 
 from ..checks.conditions import Condition
+from ..checks.explicit_rule import explicit_rule
 from ..checks.value_rule import value_rule
+from ..explain.invocation import Invocation
 from ..explain.kinds import Kind
 
 
@@ -16,3 +18,16 @@ def assert_async(input: Tensor, assert_msg: str = "") -> Iterator[Condition]:
     """The asynchronous assert, in eager code: its one element is not 0."""
     if input.numel() == 1:
         yield Condition(Kind.ASSERTION, "input", input, marked=input == 0, remark=assert_msg)
+
+
+@explicit_rule("check_indices", "Tensor values, SymInt size, SymInt? ignore, str name", "values")
+def check_indices(values: Tensor, size: int, ignore: int | None, name: str) -> Iterator[Condition]:
+    """`torchguard.check_indices`: each value equals `ignore` or lies in [0, size)."""
+    if not values.dtype.is_signed and values.element_size() > 1:
+        values = values.long()  # torch has few kernels for these
+    call = as_check_indices(values, size, ignore, name)
+    yield Condition(Kind.STATED_INDEX, name, values, low=0, high=size - 1, ignore=ignore, shown_by=call)
+
+
+def as_check_indices(values: Tensor, size: int, ignore: int | None, name: str) -> Invocation:
+    return Invocation("torchguard.check_indices", ("values", "size"), (values, size), {"ignore": ignore, "name": name})

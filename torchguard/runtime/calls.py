@@ -37,6 +37,7 @@ class Rule:
     checks_values: bool  # otherwise it reroutes, and only calls on a GPU concern it
     above_autograd = False
     below_autograd = True
+    is_explicit = False  # Python code asks for it, so it has no hook, and no kernel of torch's follows it
     takes_sparse = False
     calls: frozenset[str] = frozenset()  # the rules whose ops this op calls
     waits_for_import: tuple[str, ...] = ()  # it gets no hook until one of these modules is loaded

@@ -13,6 +13,8 @@ from .installed import BUILD
 
 Shape = Tuple[int, ...]
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_INTEGER_NAMES = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
+_INTEGERS = tuple(getattr(torch, name) for name in _INTEGER_NAMES if hasattr(torch, name))
 
 
 class Outline:
@@ -72,6 +74,10 @@ def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
 
 def needs_grad(*values: Any) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(values))
+
+
+def holds_integers(tensor: torch.Tensor) -> bool:
+    return tensor.dtype in _INTEGERS
 
 
 def widened(values: torch.Tensor) -> torch.Tensor:

@@ -27,7 +27,17 @@ _PADDING = {-1.0, -100.0}
 _LARGEST_SEARCH = 1 << 26  # elements
 _FEWEST_FOR_A_LOOSE_MATCH = 4
 _LABELS = re.compile("label|target|mask$|^y$|class")
-_WHOLE_TENSORS = (Kind.LABEL, Kind.CLASS, Kind.ANY_CLASS, Kind.ID, Kind.INDEX, Kind.PROBABILITY, Kind.PREDICTION)
+_WHOLE_TENSORS = (
+    Kind.LABEL,
+    Kind.FUSED_LABEL,
+    Kind.CLASS,
+    Kind.ANY_CLASS,
+    Kind.ID,
+    Kind.INDEX,
+    Kind.STATED_INDEX,
+    Kind.PROBABILITY,
+    Kind.PREDICTION,
+)
 
 
 class Match(NamedTuple):

@@ -15,7 +15,7 @@ from typing import Any, Callable
 import wrapt
 
 from ...runtime import internals, stack
-from ...runtime.calls import Rule
+from ...runtime.calls import Args, Rule
 from ...runtime.patching import Patches
 from ...state import policy
 from ...state.faults import attempt, unless_it_fails
@@ -42,6 +42,12 @@ def trace_composite(op: Any, rule: Rule, kernel: Callable[..., Any], /, *args: A
     from . import tracing
 
     return tracing.around_composite(op, rule, kernel, args, kwargs)
+
+
+def trace_explicit(rule: Rule, args: Args) -> None:
+    from . import tracing
+
+    tracing.add_explicit_check(rule, args, can_bookmark=bool(_patches))
 
 
 def _before_passes(wrapped: Callable[..., Any], instance: Any, args: Any, kwargs: Any) -> Any:

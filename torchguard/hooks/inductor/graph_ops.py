@@ -39,7 +39,8 @@ def _requests(active: policy.Policy, tensors: list[torch.Tensor], sizes: list[in
             active.tell_unchecked(call.unchecked)
         else:
             active.count_check(rule.name)
-            op_path = f"torch.ops.aten.{call.op}" + ("" if "." in call.op else ".default")
+            namespace, _, name = call.op.rpartition("::")
+            op_path = f"torch.ops.{namespace or 'aten'}.{name}" + ("" if "." in name else ".default")
             yield Request(rule, op_path, args, kwargs, origin, passed)
 
 
@@ -58,7 +59,7 @@ def _token(*args: Any) -> torch.Tensor:
 
 
 # Never removed: graphs that were compiled while the guard was installed go on calling them.
-_library = torch.library.Library("torchguard", "DEF")
+_library = torch.library.Library("torchguard", "FRAGMENT")
 _any_layout = [torch.Tag.flexible_layout] if hasattr(torch.Tag, "flexible_layout") else []
 
 _library.define("bookmark(Tensor[] tensors, SymInt[] sizes, str call) -> ()")

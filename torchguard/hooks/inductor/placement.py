@@ -10,11 +10,12 @@ from torch.fx import Graph, GraphModule, Node
 from ...runtime import internals
 from . import storage
 from .fused_call import FusedCall, decode, encode
-from .graph_ops import bookmark, enforce_rules
+from .graph_ops import VALUE_RULES, bookmark, enforce_rules
 
 aten = torch.ops.aten
 
 TOO_LARGE = "large values that are computed inside a compiled kernel, which only Inductor's own assert sees"
+_KERNEL_WRAPPERS = ("triton_kernel_wrapper_functional", "auto_functionalized", "auto_functionalized_v2")
 _RESHAPES = (aten.unsqueeze.default, aten.view.default, aten.reshape.default)
 
 
@@ -77,7 +78,7 @@ def _read(node: Node) -> _Bookmarked:
     tensors, sizes, text = args
     (call,) = decode(text)
     chains = [_chain(node, tensor) for tensor in tensors]
-    if all(storage.is_cheap_to_store(chain[0]) for chain in chains):
+    if VALUE_RULES[call.op].is_explicit or all(storage.is_cheap_to_store(chain[0]) for chain in chains):
         return _Bookmarked(node, call, chains, [storage.from_input_sizes(size, node) for size in sizes])
     return _Bookmarked(node, call._replace(args=[], kwargs={}, unchecked=TOO_LARGE), [], [])
 
@@ -113,10 +114,10 @@ def _insert_check(graph: Graph, group: list[_Bookmarked]) -> None:
     for bookmarked in group:
         for chain in bookmarked.chains:
             if chain[0].meta["val"].device == example.device:
-                _make_readers_follow(done, bookmarked.node, chain)
+                _make_readers_follow(done, bookmarked.node, chain, VALUE_RULES[bookmarked.call.op].is_explicit)
 
 
-def _make_readers_follow(done: Node, bookmarked: Node, chain: list[Node]) -> None:
+def _make_readers_follow(done: Node, bookmarked: Node, chain: list[Node], guards_a_custom_kernel: bool) -> None:
     """Later ops read `where(done, x, x)`. That is x, costs nothing once fused, and cannot be scheduled earlier."""
     graph, source = bookmarked.graph, chain[0]
     later, node = set(), bookmarked.next
@@ -131,6 +132,15 @@ def _make_readers_follow(done: Node, bookmarked: Node, chain: list[Node]) -> Non
             copies[-1].replace_input_with(old, copies[-2])
     for old, new in zip(chain, copies):
         old.replace_all_uses_with(new, lambda user: user in later and _only_reads(user))
+        if guards_a_custom_kernel and old.meta["val"].is_contiguous():  # so that the copy has the same strides
+            old.replace_all_uses_with(new, lambda user: user in later and _is_a_custom_kernel(user))
+
+
+def _is_a_custom_kernel(user: Node) -> bool:
+    if internals.dispatch.is_overload(user.target):
+        is_foreign = user.target.namespace not in ("aten", "prims", "torchguard")  # type: ignore[union-attr]
+        return is_foreign and not internals.dispatch.writes_to_arguments(user.target)
+    return getattr(user.target, "__name__", "") in _KERNEL_WRAPPERS
 
 
 def _only_reads(user: Node) -> bool:

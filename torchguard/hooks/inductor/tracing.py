@@ -20,7 +20,7 @@ from ...runtime.tensors import tensors_in
 from ...state import policy
 from ...state.faults import attempt
 from .fused_call import TASK, FusedCall, encode, take_apart
-from .graph_ops import VALUE_RULES, bookmark
+from .graph_ops import VALUE_RULES, bookmark, enforce_rules
 
 FOR_ELSEWHERE = "code that is compiled to be saved, since it must load where there is no torchguard"
 
@@ -50,7 +50,7 @@ def around_composite(op: Any, rule: Rule, kernel: Callable[..., Any], args: Args
 
 def _bookmark_if_guarded(proxy_mode: Any, op: Any, args: Args, kwargs: Options) -> None:
     rule = VALUE_RULES.get(_name(op))
-    if rule is not None:
+    if rule is not None and not rule.is_explicit:
         with proxy_mode:
             bookmark_call(op, rule, args, kwargs)
 
@@ -64,7 +64,8 @@ def bookmark_call(op: Any, rule: Any, args: Args, kwargs: Options) -> None:
     ):
         return
     wrappers = around_composite.__code__, around_decomposition.__code__
-    if sum(frame.f_code in wrappers for frame, _ in traceback.walk_stack(sys._getframe())) > 1:
+    depth = sum(frame.f_code in wrappers for frame, _ in traceback.walk_stack(sys._getframe()))
+    if depth > 1 and not rule.is_explicit:
         return  # the indices inside a decomposition are torch's own
     enclosing = internals.inductor.enclosing_higher_order_ops(stack.frames())
     if enclosing is None:
@@ -77,16 +78,34 @@ def bookmark_call(op: Any, rule: Any, args: Args, kwargs: Options) -> None:
         return policy.enclosing().tell_unchecked(FOR_ELSEWHERE)
     if fused := [name for name in enclosing if name not in _TAKE_ANY_OP]:
         return policy.enclosing().tell_unchecked(f"the function inside a compiled {fused[0]}")
+    _add_to_graph(bookmark, _name(op), rule, args, kwargs)
 
+
+def add_explicit_check(rule: Rule, args: Args, can_bookmark: bool) -> None:
+    """No hook would see this call when the graph runs, so the graphs of other backends get the check op too."""
+    (op_name,) = rule.ops
+    if internals.inductor.enclosing_higher_order_ops(stack.frames()) is not None:
+        if can_bookmark:
+            bookmark_call(internals.dispatch.find_op(op_name), rule, args, {})
+    elif not whole_graph.is_paused(torch.fx.traceback.get_current_meta()):
+        _add_to_graph(_enforce_in_place, op_name, rule, args, {})
+
+
+def _enforce_in_place(tensors: list[torch.Tensor], sizes: list[Any], call: str) -> None:
+    enforce_rules(tensors, sizes, call, tensors[0].device)
+
+
+def _add_to_graph(add: Callable[..., Any], op_name: str, rule: Any, args: Args, kwargs: Options) -> None:
     tensors: list[torch.Tensor] = []
     sizes: list[Any] = []
     names = [*rule.argument_names, *[""] * len(args)]
     forms = [take_apart(value, name in rule.reads, tensors, sizes) for name, value in zip(names, args)]
     options = {name: take_apart(value, name in rule.reads, tensors, sizes) for name, value in kwargs.items()}
     if tensors and all(tensor.layout == torch.strided for tensor in tensors_in(args)):
-        call = FusedCall(_name(op), forms, options, _origin(meta))
+        origin = _origin(torch.fx.traceback.get_current_meta())
+        call = FusedCall(op_name, forms, options, origin._replace(function="") if rule.is_explicit else origin)
         with torch.no_grad():
-            bookmark(tensors, sizes, encode([call]))
+            add(tensors, sizes, encode([call]))
 
 
 def _name(op: Any) -> str:

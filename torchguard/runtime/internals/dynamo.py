@@ -20,6 +20,7 @@ _Strategy = private("torch._C._dynamo.eval_frame._FrameExecStrategy", (2, 7))
 _Action = private("torch._C._dynamo.eval_frame._FrameAction", (2, 7))
 _skip_code = private("torch._C._dynamo.eval_frame.skip_code", (2, 0), (2, 7))
 _set_eval_frame = private("torch._C._dynamo.eval_frame.set_eval_frame", (2, 0))
+_is_exporting = private("torch.compiler.is_exporting", (2, 7))
 _set_frame_count = private("torch._C._dynamo.eval_frame.set_fullgraph_compiled_frame_count", (2, 14))
 
 
@@ -65,7 +66,20 @@ def compiled_graph_count() -> int:
     return int(utils.counters.get("stats", {}).get("unique_graphs", 0)) if utils else 0
 
 
+def _tracer() -> Any:
+    return getattr(getattr(sys.modules.get("torch._dynamo.symbolic_convert"), "tls", None), "current_tx", None)
+
+
+def is_compiling() -> bool:
+    """Whether Dynamo, or the backend that it has called, is at work in this thread."""
+    return _tracer() is not None
+
+
+def is_exporting() -> bool:
+    return bool(getattr(_tracer(), "export", False) or (_is_exporting and _is_exporting()))
+
+
 def forbids_graph_breaks() -> bool:
     """Whether Dynamo is tracing, and a graph break would be an error."""
-    tracing = getattr(getattr(sys.modules.get("torch._dynamo.symbolic_convert"), "tls", None), "current_tx", None)
+    tracing = _tracer()
     return bool(getattr(tracing, "one_graph", False) or getattr(tracing, "error_on_graph_break", False))

@@ -9,6 +9,8 @@ from .names import never, private
 private("torch.Tensor._base", (1, 5))
 private("torch.Tensor._version", (1, 5))
 _is_functorch_wrapper = private("torch._C._functorch.is_functorch_wrapped_tensor", (2, 0)) or never
+_unwrap = private("torch._C._functorch.get_unwrapped", (2, 0))
+_apply_pending_writes = private("torch._sync", (2, 0))
 _is_functional = private("torch._is_functional_tensor", (2, 0)) or never
 _is_zero_tensor = private("torch.Tensor._is_zerotensor", (2, 0)) or never
 _PLAIN_DISPATCH = getattr(torch.Tensor, "__torch_dispatch__", None)
@@ -32,6 +34,16 @@ def is_fake(tensor: torch.Tensor) -> bool:
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's shard of a DTensor, with no collective."""
     return getattr(tensor, "_local_tensor", tensor) if is_a_wrapper(tensor) else tensor
+
+
+def innermost(tensor: torch.Tensor) -> torch.Tensor:
+    """What holds the values, beneath function transforms and DTensor. Under `vmap` that is the whole batch."""
+    while _is_functorch_wrapper(tensor):
+        if _is_functional(tensor):
+            _apply_pending_writes(tensor)
+        tensor = _unwrap(tensor)
+    holds_summands = is_a_wrapper(tensor) and any(part.is_partial() for part in getattr(tensor, "placements", ()))
+    return tensor if holds_summands else local_part(tensor)
 
 
 def version_of(tensor: torch.Tensor) -> int | None:
