@@ -76,6 +76,11 @@ def _checked(values):
     return values + 1
 
 
+def _in_chunks(reduction):
+    options = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=2)
+    return lambda *tensors: F.linear_cross_entropy(*tensors, reduction=reduction, options=options)
+
+
 def _asserted(condition):
     torch._assert_async(condition, "it is positive")
     return condition
@@ -215,6 +220,10 @@ FROM_2_4 = [
     Case("grouped_mm", "grouped_mm", "offs", (1,), 8, 3, silent_on_cpu=True, since=(2, 9), form="order",
          make=lambda t, v: (torch._grouped_mm, t.data(16, 8).bfloat16(), t.data(3, 8, 8).bfloat16().mT,
                             _int32(t, 4, v, 16))),
+    Case("cross_entropy", "linear_cross_entropy", "target", (3,), -100, 4, since=(2, 14),
+         make=lambda t, v: (_in_chunks("mean"), t.data(5, 2), t.data(4, 2), t(0, 1, 2, v, 3))),
+    Case("cross_entropy", "linear_cross_entropy", "target", (3,), 3, -1, since=(2, 14), form="unreduced",
+         make=lambda t, v: (_in_chunks("none"), t.data(5, 2), t.data(4, 2), t(0, 1, 2, v, 3))),
     Case("assert_async", "assert_async", "input", (), True, False, value=0, make=lambda t, v: (_asserted, t(v)[0])),
 ]
 # fmt: on

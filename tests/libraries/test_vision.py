@@ -6,7 +6,7 @@ from torchvision.models import detection
 
 import torchguard
 
-from ..support import output_of, refusal
+from ..support import output_of, python, refusal, script
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -66,3 +66,8 @@ def test_torchvision_may_be_imported_later():
         print(report.checks["roi"])
     """
     assert output_of(code) == "1"
+
+
+def test_torchvision_may_be_what_first_imports_torch(tmp_path):
+    program = "import torchvision, torch; torchvision.ops.roi_align(torch.ones(1, 1, 5, 5), torch.ones(1, 5), 2)"
+    assert "the batch has 1 image" in python("-m", "torchguard", "run", script(tmp_path, program)).stderr

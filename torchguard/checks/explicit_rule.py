@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Callable
+from typing import Callable, NamedTuple
 
 from .value_rule import Conditions, ValueRule
 
@@ -19,3 +19,13 @@ class ExplicitRule(ValueRule):
         self.op_name = conditions.__name__  # also in messages
         self.schema, self.op_path = schema, f"torch.ops.torchguard.{self.op_name}.default"
         super().__init__(name, f"torchguard::{self.op_name}", conditions, reads)
+
+
+class LibraryFunction(NamedTuple):
+    """A function of someone else's, ahead of which an explicit rule is asked for."""
+
+    rule: ExplicitRule
+    places: str  # each is module:path
+    passes: dict[str, str]  # for an argument of the rule, the function's parameter
+    others: str  # its other parameters. One that is not listed might change what is valid, so the call goes unchecked
+    imported_by: str = ""  # a module that calls the function through a name of its own

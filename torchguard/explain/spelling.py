@@ -38,7 +38,7 @@ def op_name(op_path: str, origin: Origin) -> str:
     else:
         on_line = _names_on_line(*origin.calls[0]) if origin.calls else set()
     name = op_path.split(".")[3 if op_path.startswith("torch.ops.") else -1]
-    name = re.sub(r"^_?linalg_|^_|_forward(_only)?$|_nd$", "", name)
+    name = re.sub(r"^_?linalg_|^_|_forward(_only)?$|_nd$|_batch_chunked.*", "", name)
     name += "_" * (name == "index_put" and name not in on_line and bool(origin.traced))  # a graph has no in-place ops
     if name in on_line:
         return name

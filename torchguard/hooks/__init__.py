@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 import threading
+from types import ModuleType
 
 import wrapt
 
@@ -12,8 +13,10 @@ from .. import rules
 from ..runtime import internals
 from ..runtime.calls import Rule
 from ..runtime.installed import HAS_DISPATCHER_HOOKS
-from ..state.policy import Policy
+from ..state.faults import attempt
+from ..state.policy import Policy, enclosing
 from . import checkpoints, explicit, inductor
+from .explicit import libraries
 
 if HAS_DISPATCHER_HOOKS:
     from . import dispatcher as layer
@@ -26,6 +29,7 @@ _lock = threading.RLock()
 _served: set[frozenset[str]] = set()  # the `skip` sets whose hooks are in place
 _hooked: set[Rule] = set()
 _awaited: set[str] = set()  # modules
+_imported: dict[str, ModuleType] = {}  # of those. `sys.modules` also has a module that is only half run
 
 
 def active_rules() -> list[Rule]:
@@ -37,18 +41,19 @@ def install(policy: Policy) -> None:
     """Add the hooks that this policy needs. None is taken away: removing a kernel that a thread is running crashes."""
     if policy.skip in _served:
         return
+    wakers = {module for rule in layer.active_rules() for module in rule.waits_for_import}
+    wakers |= {internals.inductor.MODULE, internals.checkpoint.MODULE, *libraries.MODULES}
+    for module in wakers - _awaited:
+        _awaited.add(module)
+        wrapt.register_post_import_hook(functools.partial(_after_import, module), module)
     with _lock:
         is_first = not _served
         if is_first and HAS_DISPATCHER_HOOKS:
             inductor.install()
         explicit.install()
         _hook(policy.skip)
+        _wrap_libraries(policy)
         _served.add(policy.skip)
-    wakers = {module for rule in layer.active_rules() for module in rule.waits_for_import}
-    wakers |= {internals.inductor.MODULE, internals.checkpoint.MODULE}
-    for module in wakers - _awaited:
-        _awaited.add(module)
-        wrapt.register_post_import_hook(_after_import, module)
     if is_first and (earlier_graphs := inductor.unchecked_graph_count()):
         policy.tell_unchecked("graphs compiled before the guard was first enabled", earlier_graphs)
 
@@ -64,19 +69,26 @@ def _hook(skip: frozenset[str]) -> None:
     checkpoints.install_if_imported()
 
 
+def _wrap_libraries(policy: Policy) -> None:
+    for name in sorted(libraries.MODULES & _imported.keys()):
+        attempt(functools.partial(libraries.install, _imported[name], policy), f"wrapping the loss in {name}")
+
+
 def _bookmarks_graphs(rule: Rule) -> bool:
     """Its hook is what puts its check into a graph, and a graph outlives `skip`: in the cache, even the process."""
     return rule.checks_values and rule.above_autograd and internals.inductor.MODULE in sys.modules
 
 
 def _is_loaded(rule: Rule) -> bool:
-    return not rule.waits_for_import or any(module in sys.modules for module in rule.waits_for_import)
+    return not rule.waits_for_import or any(module in _imported for module in rule.waits_for_import)
 
 
-def _after_import(module: object) -> None:
+def _after_import(name: str, module: ModuleType) -> None:
     with _lock:
+        _imported[name] = module
         if _served:
             _hook(functools.reduce(frozenset.intersection, _served))
+            _wrap_libraries(enclosing())
 
 
 def remove() -> None:
@@ -85,6 +97,7 @@ def remove() -> None:
             layer.remove()
             checkpoints.remove()
             explicit.remove()
+            libraries.remove()
             if HAS_DISPATCHER_HOOKS:
                 inductor.remove()
             _served.clear()

@@ -12,6 +12,7 @@ from . import (
     attention,
     distance,
     embeddings,
+    fused_losses,
     grouped,
     indexing,
     linalg,
@@ -39,7 +40,7 @@ def by_op(rules: Iterable[Rule]) -> dict[str, Rule]:
 
 
 FAMILIES = {
-    "losses": _declared_in(losses),
+    "losses": _declared_in(losses, fused_losses),
     "indexing": _declared_in(embeddings, indexing, segments, grouped, sparse, assertions),
     "sampling": _declared_in(sampling),
     "distance": _declared_in(distance),

@@ -132,7 +132,7 @@ class grid_sample(Sizes):
     "torchvision::roi_align torchvision::roi_pool torchvision::ps_roi_align torchvision::ps_roi_pool",
     "boxes",
     keeps_its_wait=True,
-    waits_for_import="torchvision",
+    waits_for_import="torchvision.ops",  # not the package, which may be what is importing torch
 )
 def roi(input: Tensor, boxes: Tensor, *_: Any) -> Iterator[Condition]:
     """torchvision's `roi_align`, `roi_pool` and their `ps_` forms: each box's first column lies in [0, batch)."""
