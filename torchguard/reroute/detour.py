@@ -20,7 +20,7 @@ from ..state import faults, policy
 from . import remedies
 from .cpu import on_cpu
 from .limit_rule import LimitRule
-from .limits import NEVER, Limit, Remedy
+from .limits import INT32, NEVER, Limit, Remedy
 from .recovery import SolverFailed, run_solver
 from .sizes import Sizes
 
@@ -71,6 +71,10 @@ class Detour:
         sizes = self.measure(piece)
         return not any(row.is_exceeded(sizes, by_a_piece=True) for row in self.rows if row.remedy is Remedy.SPLIT)
 
+    def most_reach(self) -> float:
+        """How far into memory a piece may extend."""
+        return min([INT32, *(row.at for row in self.rows if row.measure.endswith("elements"))])
+
     def remedy_for(self, sizes: Sizes, limit: Limit) -> Remedy | None:
         remedy: Remedy | None = limit.remedy
         if remedy is Remedy.SPLIT and not remedies.can_split(sizes, self.fits):
@@ -106,11 +110,11 @@ class Detour:
             return self.apply(self.remedy_for(inner, limit), inner, done) if limit else self.op(*args)
 
         if remedy is Remedy.SPLIT:
-            return remedies.in_pieces(sizes, self.op if sizes.split else again, self.fits)
+            return remedies.in_pieces(sizes, self.op if sizes.split else again, self.fits, self.most_reach())
         if remedy is Remedy.CONTIGUOUS:
             return remedies.contiguous(sizes, again)
         if remedy is Remedy.FLATTEN:
-            return sizes.flattened(again)
+            return sizes.rearranged(again)
         if remedy is Remedy.LONG_INDICES:
             return remedies.with_long_indices(sizes, self.op)
         if remedy is Remedy.NO_CUDNN:
@@ -158,7 +162,7 @@ def _trouble(limit: Limit, remedy: Remedy | None) -> explain.Trouble:
 _WAYS_OUT = {
     Remedy.SPLIT: "Split the call into smaller ones",
     Remedy.CONTIGUOUS: "Call .contiguous() on the input",
-    Remedy.FLATTEN: "Flatten the normalized dimensions and pass a weight",
+    Remedy.FLATTEN: "Flatten the normalized dimensions and pass a weight that requires a gradient",
     Remedy.LONG_INDICES: "Pass int64 ids",
     Remedy.NO_CUDNN: "Cut the sequence into shorter ones",
     Remedy.CPU: "Move the input to the CPU",

@@ -7,7 +7,13 @@ from typing import Any, List, Sequence
 import torch
 from torch import Tensor
 
+from ..runtime.tensors import compact, needs_grad
+
 Order = List[int]  # a tensor's dimensions as they lie in memory, outermost first
+
+# Up to four dimensions, `cat` has a kernel that some releases get wrong for large or for many parts. With five it may
+# choose channels_last. From six on it copies one part after the other.
+_PLAIN_CAT_RANK = 6
 
 
 def order_of(piece: Tensor, tie_strides: Sequence[int]) -> Order:
@@ -21,20 +27,56 @@ def inverse(order: Order) -> Order:
     return [order.index(dim) for dim in range(len(order))]
 
 
-def join_gradients_in_their_layout(pieces: Sequence[Tensor], tie_strides: Sequence[int]) -> None:
-    """For the pieces of one `split`, whose backward pass would make a contiguous whole of their gradients."""
+def concatenate(parts: Sequence[Tensor], dim: int) -> Tensor:
+    """`torch.cat`, for contiguous parts and a `dim` that is not negative."""
+    extra = _extra_dims(parts[0])
+    return _lowered(torch.cat([part[(None,) * extra] for part in parts], dim + extra), extra)
+
+
+def cut(tensor: Tensor, size: int, dim: int, tie_strides: Sequence[int]) -> list[Tensor]:
+    """`tensor.split`, whose backward pass would join the gradients by `cat`, and into a contiguous whole."""
+    extra = _extra_dims(tensor)
 
     def lay_out(wholes: Sequence[Any], gradients: Sequence[Any]) -> tuple[Tensor] | None:
         (whole,), piece = wholes, next((gradient for gradient in gradients if gradient is not None), None)
         if whole is None or piece is None:
             return None
-        order = order_of(piece, tie_strides)
+        order = [*range(extra), *(extra + dim for dim in order_of(_lowered(piece, extra), tie_strides))]
         in_order = whole.permute(order)
         # Through one dimension, because `contiguous()` would leave the strides of those of size 1 as they are.
         return (in_order.reshape(-1).view(in_order.shape).permute(inverse(order)),)
 
+    pieces = tensor[(None,) * extra].split(size, dim % tensor.dim() + extra)
     if pieces[0].grad_fn is not None:
         pieces[0].grad_fn.register_hook(lay_out)
+    return [_lowered(piece, extra) for piece in pieces]
+
+
+def _extra_dims(tensor: Tensor) -> int:
+    return max(0, _PLAIN_CAT_RANK - tensor.dim())
+
+
+def _lowered(tensor: Tensor, extra: int) -> Tensor:
+    for _ in range(extra):
+        tensor = tensor.squeeze(0)  # indexing would copy the gradient
+    return tensor
+
+
+def reach(tensor: Tensor) -> int:
+    """How many elements the last one lies past the first."""
+    return sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+
+
+def within_reach(tensor: Tensor, limit: float) -> Tensor:
+    """A piece is a view with the whole's strides, and a kernel's 32-bit offsets go by those. Close its gaps."""
+    if reach(tensor) < limit:
+        return tensor
+    # An expanded tensor that needs a gradient is copied in full, since each of its elements has its own.
+    stored = tensor if needs_grad(tensor) else compact(tensor)
+    if stored.numel() > limit:
+        return tensor
+    order = order_of(stored, tensor.stride())
+    return stored.permute(order).contiguous().permute(inverse(order)).expand(tensor.shape)
 
 
 def channels_last(tensor: Any) -> Any:

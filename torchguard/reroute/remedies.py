@@ -28,7 +28,12 @@ def can_split(sizes: Sizes, fits: PieceFits) -> bool:
     return sizes.split is not None or (bool(axes) and fits(*first_piece(sizes.args, axes, [1] * len(axes))))
 
 
-def in_pieces(sizes: Sizes, op: Op, fits: PieceFits) -> Any:
+def in_pieces(sizes: Sizes, whole_op: Op, fits: PieceFits, most_reach: float) -> Any:
+    def op(*piece: Any, **options: Any) -> Any:
+        may_copy = [isinstance(value, torch.Tensor) and at != sizes.mask_position for at, value in enumerate(piece)]
+        near = [layout.within_reach(value, most_reach) if copy else value for value, copy in zip(piece, may_copy)]
+        return whole_op(*near, **options)
+
     if sizes.split is not None:
         return sizes.split(op, fits)
     axes = sizes.axes()
@@ -41,7 +46,7 @@ def in_pieces(sizes: Sizes, op: Op, fits: PieceFits) -> Any:
     except RuntimeError as error:
         if "atch element" not in str(error):
             raise
-    return on_cpu(op, *sizes.args)  # torch numbered a bad matrix within its piece; let it count in the whole
+    return on_cpu(whole_op, *sizes.args)  # torch numbered a bad matrix within its piece; let it count in the whole
 
 
 def fits_the_host(sizes: Sizes) -> bool:

@@ -24,6 +24,7 @@ class Sizes:
     args: Args  # set once a measure has reached a limit, as are the next two
     options: Options
     is_backward_kernel = False
+    mask_position: int | None = None  # attention's mask has aligned strides, which a copy of a piece would lose
     # For a hot op: a function of its arguments that gives all that the measures depend on. They are then taken once.
     key_of: Callable[..., Hashable] | None = None
 
@@ -52,10 +53,11 @@ class Sizes:
         """The dimensions that the op treats independently, outermost first."""
         return ()
 
-    # An op that needs more than cutting along its axes defines this, and one that can be flattened the next.
+    # An op that needs more than cutting along its axes defines this.
     split: Callable[[Callable[..., Any], Callable[..., bool]], Any] | None = None
 
-    def flattened(self, op: Callable[..., Any]) -> Any:
+    def rearranged(self, op: Callable[..., Any]) -> Any:
+        """For a remedy of this op's own: the whole call, in a shape or layout that the kernel gets right."""
         raise NotImplementedError
 
 

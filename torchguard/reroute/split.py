@@ -70,9 +70,8 @@ def _extends_along(value: Any, dim: int) -> bool:
 def _cut(value: Any, dim: int | None, axis: Axis, step: int) -> Sequence[Any]:
     if dim is None or not _extends_along(value, dim):
         return [value] * math.ceil(axis.size / step)
-    pieces: Sequence[Any] = value.split(step * (value.size(dim) // axis.size), dim)
-    layout.join_gradients_in_their_layout(pieces, value.stride() if axis.keeps_input_order else ())
-    return pieces
+    size = step * (value.size(dim) // axis.size)
+    return layout.cut(value, size, dim, value.stride() if axis.keeps_input_order else ())
 
 
 def _joiner(part: Any, at: int, axis: Axis, step: int, inputs: Sequence[Any]) -> _Same:
@@ -105,7 +104,7 @@ class _Concatenation(_Same):
 
     def finish(self) -> torch.Tensor:
         parts, self.parts, inverse = self.parts, [], layout.inverse(self.order)
-        whole = torch.cat([part.permute(self.order) for part in parts], inverse[self.dim])
+        whole = layout.concatenate([part.permute(self.order) for part in parts], inverse[self.dim])
         return whole if self.order == sorted(self.order) else whole.permute(inverse)
 
 

@@ -347,7 +347,7 @@ ROWS = (
             ),
             Limit(
                 "layer_norm", f"{form} backward",
-                "more than 65,536 narrow rows, with a normalized_shape of several dimensions or a bias but no weight",
+                "more than 65,536 narrow rows, and a trained weight of several dimensions or a trained bias alone",
                 "rows", 65537, Outcome.ERROR, _pytorch(192016), CONFIRMED,
                 Example("n, 4, 48", code.format(2), 65536, 65537), when=lambda s: s.has_odd_parameters and s.is_narrow,
                 remedy=Remedy.FLATTEN, backward=True, forms=(form,), since=max(since, (2, 8)), established=ON_2_11,

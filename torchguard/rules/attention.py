@@ -64,6 +64,8 @@ class _Attention(Sizes):
 class attention(_Attention):
     """`scaled_dot_product_attention`: split by batch, by heads or groups of heads, and by queries."""
 
+    mask_position = 3
+
     def __init__(
         self,
         query: Tensor,
@@ -116,7 +118,7 @@ class flash_forward(_Kernel):
 
 @reroutes("attention", "_scaled_dot_product_efficient_attention", only_compiled=True)
 class efficient_forward(_Kernel):
-    kernel = _EFFICIENT
+    kernel, mask_position = _EFFICIENT, 3
 
     def __init__(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, *rest: Any, **_: Any) -> None:
         self.input, self.key, self.mask, self.dropout_p = query, key, bias, (*rest, 0.0)[1]
@@ -143,9 +145,9 @@ class flash_backward(_BackwardKernel):
 
 @reroutes("attention", "_scaled_dot_product_efficient_attention_backward", only_compiled=True)
 class efficient_backward(_BackwardKernel):
-    kernel = _EFFICIENT
+    kernel, mask_position = _EFFICIENT, 4
 
 
 @reroutes("attention", "_scaled_dot_product_cudnn_attention_backward", only_compiled=True)
 class cudnn_backward(_BackwardKernel):
-    kernel = _CUDNN
+    kernel, mask_position = _CUDNN, 8

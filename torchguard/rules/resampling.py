@@ -10,6 +10,7 @@ from torch import Tensor
 from ..checks.conditions import Condition
 from ..checks.value_rule import value_rule
 from ..explain.kinds import Kind
+from ..reroute import layout
 from ..reroute.limit_rule import reroutes
 from ..reroute.sizes import Planes, Sizes
 from ..reroute.split import Axis
@@ -33,9 +34,7 @@ class _Padding(Planes):
     @property
     def reach(self) -> int:
         """How far into memory a view extends, if that is further than its size."""
-        if self.input.is_contiguous():
-            return 0
-        return sum((size - 1) * stride for size, stride in zip(self.input.shape, self.input.stride()))
+        return 0 if self.input.is_contiguous() else layout.reach(self.input)
 
     def is_valid(self) -> bool:
         return len(self.padding) == 2 * self.spatial_dims and super().is_valid()

@@ -12,6 +12,7 @@ from ..reroute.limit_rule import reroutes
 from ..reroute.sizes import AlongOneDim, Sizes
 from ..reroute.split import Axis
 from ..reroute.tiles import plan
+from ..runtime.tensors import needs_grad
 
 
 class _Norm(Sizes):
@@ -35,8 +36,9 @@ class _Norm(Sizes):
 
     @property
     def has_odd_parameters(self) -> bool:
-        weight, bias = self.parameters
-        return (weight is None and bias is not None) or (weight is not None and weight.dim() > 1)
+        """torch sizes its partial sums by the last dimension of the weight's gradient."""
+        trains_weight, trains_bias = (needs_grad(parameter) for parameter in self.parameters)
+        return len(self.row_shape) > 1 if trains_weight else trains_bias
 
     @property
     def is_narrow(self) -> bool:
@@ -56,10 +58,13 @@ class _Norm(Sizes):
     def axes(self) -> Sequence[Axis]:
         return [Axis(size, [dim], dim) for dim, size in enumerate(self.input.shape[: -len(self.row_shape)])]
 
-    def flattened(self, op: Callable[..., Any]) -> Any:
+    def rearranged(self, op: Callable[..., Any]) -> Any:
         rest = [value.flatten() if isinstance(value, Tensor) else value for value in self.args[2:]]
-        if rest[0] is None:
-            rest[0] = torch.ones_like(rest[1])
+        if needs_grad(self.parameters[1]):
+            weight, bias = rest[:2]
+            weight = torch.ones_like(bias) if weight is None else weight
+            # The same values, but now whoever asks for the bias's gradient asks for the weight's too.
+            rest[0] = torch.where(torch.ones_like(bias, dtype=torch.bool), weight, bias)
         return op(self.input.flatten(-len(self.row_shape)), [math.prod(self.row_shape)], *rest).view(self.input.shape)
 
 
