@@ -91,7 +91,7 @@ def test_with_each_subset_of_its_arguments_needing_a_gradient(name, shrink, gpu_
 HAS_THE_NORM_FAULT = any(row.remedy is Remedy.FLATTEN for row in rows_for_this_torch())
 
 
-@pytest.mark.skipif(not HAS_THE_NORM_FAULT or RELEASE < (2, 11), reason="this torch is not known to have the fault")
+@pytest.mark.skipif(not HAS_THE_NORM_FAULT, reason="this torch does not have the fault")
 @pytest.mark.parametrize("shape", [(48,), (4, 12)])
 @pytest.mark.parametrize("weight, bias", list(itertools.product(["absent", "frozen", "trained"], repeat=2)))
 def test_layer_norm_is_rerouted_exactly_where_torch_fails(shape, weight, bias):

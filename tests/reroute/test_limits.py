@@ -46,7 +46,9 @@ DISTANCE = {"backward_bytes": 0, "last_offset": 0, "distances": 0}
 SOLVE = {"batch": 2, "batched_size": 3}
 TRIANGULAR = {"batch": 2, "uses_batched_kernel": True}
 LOSS = {"is_spatial": True, "is_reduced": True}
+SCAN = {"elements": 2**31, "last_start": 0}
 BACKWARD = {"backward": True}
+NORM = {**BACKWARD, "elements": 0, "has_odd_parameters": True, "is_narrow": True}
 
 # rule, other sizes, the size that varies, its last safe value, builds that are affected, builds that are not
 BOUNDARIES = [
@@ -72,6 +74,12 @@ BOUNDARIES = [
     ("large_cross_entropy", {**LOSS, **BACKWARD, "is_reduced": False}, "elements", 2**31 - 1, [], [cuda("2.13")]),
     ("softmax", {**BACKWARD, "is_along_last": False}, "elements", 2**32, [cuda("2.14.1")], [cuda("2.15")]),
     ("softmax", {**BACKWARD, "is_along_last": True}, "elements", 2**32, [], [cuda("2.11")]),
+    ("cumsum", {**SCAN, "is_along_last": False}, "last_start", 2**32 - 1, [cuda("2.9.1")], [cuda("2.10")]),
+    ("cumsum", {**SCAN, "is_along_last": True}, "last_start", 2**32 - 1, [cuda("2.6")], [cuda("2.7")]),
+    ("cummax", {**SCAN, "is_along_last": True}, "elements", 2**31 - 1, [cuda("2.4"), cuda("2.16")], []),
+    ("cummax", {**SCAN, "is_along_last": False}, "last_start", 2**32 - 1, [cuda("2.4"), cuda("2.16")], []),
+    ("layer_norm", NORM, "rows", 65536, [cuda("2.8"), cuda("2.14.1")], [cuda("2.7"), cuda("2.15")]),
+    ("arange", {}, "elements", 2**32, [cuda("2.14.1")], [cuda("2.15")]),
     ("grid_sample", {"cudnn_version": 8902}, "batch", 65535, [cuda("1.5"), cuda("2.3")], [rocm("2.3")]),
     ("grid_sample", {"cudnn_version": 91900}, "batch", 65535, [], [cuda("2.10"), cuda("2.11")]),
     ("grid_sample", {"cudnn_version": 0}, "batch", 65535, [], [cuda("2.3")]),
@@ -104,7 +112,8 @@ def test_a_nightly_may_lack_its_releases_fix_so_it_is_rerouted_but_never_refused
 
 
 def test_a_limit_with_no_known_fix_is_refused_only_where_it_is_established():
-    found = {version: first_exceeded(cuda(version), "cummax", elements=2**32) for version in ("2.4", "2.11", "2.16")}
+    sizes = {"elements": 2**31, "last_start": 0, "is_along_last": True}
+    found = {version: first_exceeded(cuda(version), "cummax", **sizes) for version in ("2.4", "2.11", "2.16")}
     assert {version: limit.is_certain for version, limit in found.items()} == {
         "2.4": False,
         "2.11": True,
@@ -128,8 +137,8 @@ def test_a_graph_cannot_reach_a_silently_wrong_kernel_unseen(row):
     from torchguard.runtime.internals.dispatch import find_op
 
     def sees_it(rule):
-        if rule.escapes_in_graphs:
-            return row.measure == "elements"
+        if rule.escapes_in_graphs and row.measure == "elements":
+            return True
         if row.backward:
             return rule.sizes.is_backward_kernel
         return any(not internals.dispatch.is_composite(op) for op in filter(None, map(find_op, rule.ops)))

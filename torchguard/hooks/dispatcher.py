@@ -149,7 +149,7 @@ def _route_above_autograd(op: Any, rule: Rule, keys: Any) -> Handler:
     if not rule.checks_values and _without(below, Key.ADInplaceOrView, Key.Python).highestPriorityTypeId() == Key.CUDA:
         under_a_mode = _bind(op, rule, Key.CUDA, original, _autograd_kernel)
 
-    watch = escapes.watcher_for(rule, f"torch.ops.{op}")
+    watch = escapes.watcher_for(rule, f"torch.ops.{op}", internals.dispatch.is_composite(op))
 
     def handle(args: Args, kwargs: Options) -> Any:
         if watch:

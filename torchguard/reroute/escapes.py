@@ -19,11 +19,12 @@ from .limits import Limit, Outcome
 _SILENT = (Outcome.WRONG, Outcome.WRONG_GRADIENT, Outcome.ERROR_OR_WRONG)
 
 
-def watcher_for(rule: Rule, op_path: str) -> Handler | None:
+def watcher_for(rule: Rule, op_path: str, is_composite: bool) -> Handler | None:
     """The function that warns of such a call if its result would be silently wrong. None if the rule needs none."""
     if not (isinstance(rule, LimitRule) and rule.escapes_in_graphs):
         return None
-    rows = [row for row in rule.limits if row.outcome in _SILENT]
+    # The hook below autograd sees the forward pass of an op that has a kernel of its own.
+    rows = [row for row in rule.limits if row.outcome in _SILENT and (row.backward or is_composite)]
     return functools.partial(_watch, rule, rows, op_path) if rows else None
 
 

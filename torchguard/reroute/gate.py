@@ -22,7 +22,8 @@ class Gate:
         self._floors: dict[str, float] = {}  # for each measure, the least value at which some row applies
         for row in self._rows:
             self._floors[row.measure] = min(row.at, self._floors.get(row.measure, row.at))
-        self._goes_by_size_alone = set(self._floors) == {"elements"} and rule.sizes.elements is Sizes.elements
+        bounded = {*rule.sizes.bounded_by_elements, *(["elements"] if rule.sizes.elements is Sizes.elements else [])}
+        self._least_size = min(self._floors.values()) if self._floors and bounded >= set(self._floors) else None
         self._key_of = rule.sizes.key_of if HAS_DISPATCHER_HOOKS else None  # only the dispatcher has checked the types
         self._ordinary_keys: set[Hashable] = set()
 
@@ -40,8 +41,8 @@ class Gate:
             return Detour(rule, self._rows, self._call, active, args, kwargs).serve()
 
     def _is_ordinary(self, args: Args, kwargs: Options) -> bool:
-        if self._goes_by_size_alone:
-            return bool(args[0].numel() < self._floors["elements"])
+        if self._least_size is not None:
+            return bool(args[0].numel() < self._least_size)
         if self._key_of is None:
             return self._is_below_every_floor(args, kwargs)
         key = self._key_of(*args)

@@ -25,6 +25,7 @@ class Sizes:
     options: Options
     is_backward_kernel = False
     mask_position: int | None = None  # attention's mask has aligned strides, which a copy of a piece would lose
+    bounded_by_elements: Sequence[str] = ()  # measures that are at most the input's `numel()`, which is quick to take
     # For a hot op: a function of its arguments that gives all that the measures depend on. They are then taken once.
     key_of: Callable[..., Hashable] | None = None
 
@@ -95,8 +96,16 @@ class Planes(Sizes):
 class AlongOneDim(Sizes):
     """An op that works along `dim`, and treats all the other dimensions independently."""
 
-    def __init__(self, input: Tensor, dim: int, *_: Any, **__: Any) -> None:
+    bounded_by_elements = ("last_start",)
+
+    def __init__(self, input: Tensor, dim: int = -1, *_: Any, **__: Any) -> None:
         self.input, self.dim = input, dim
+
+    @property
+    def last_start(self) -> int:
+        """The offset of the last block that the dimensions before `dim` select. A kernel steps on from there."""
+        blocks = math.prod(self.input.shape[: self.dim])
+        return self.elements - self.elements // blocks if blocks else 0
 
     @property
     def is_along_last(self) -> bool:

@@ -247,7 +247,7 @@ POOLING = (
     ),
     Limit(
         "adaptive_pool", "adaptive_max_pool2d backward", "2^31 elements or more", "elements", INT32,
-        Outcome.ILLEGAL_ACCESS, _pytorch(188957), CONFIRMED, _huge(IMAGE, "F.adaptive_max_pool2d(x, 32)"),
+        Outcome.ILLEGAL_ACCESS, _pytorch(197461), CONFIRMED, _huge(IMAGE, "F.adaptive_max_pool2d(x, 32)"),
         backward=True, forms=("max",), fixed=(2, 16), established=((2, 11), (2, 15)),
     ),
     Limit(
@@ -262,7 +262,7 @@ RESAMPLING = (
     Limit(
         "interpolate", "bilinear interpolate", "channels_last, and 2^31 elements or more", "elements", INT32,
         Outcome.ERROR, _pytorch(185788), CONFIRMED, _huge(IMAGE, _BILINEAR.format("last(x)"), grows=4),
-        when=lambda s: s.is_channels_last, forms=("bilinear",), established=ON_2_11,
+        when=lambda s: s.is_channels_last, forms=("bilinear",), fixed=(2, 14), established=((2, 8), (2, 14)),
     ),
     Limit(
         "interpolate", "bilinear interpolate backward", "2^31 elements or more", "elements", INT32, Outcome.REFUSED,
@@ -332,6 +332,7 @@ PADDING = (
     ),
 )
 
+_SCANS = "cumsum, cumprod, logcumsumexp"
 ROWS = (
     *(
         limit
@@ -350,7 +351,8 @@ ROWS = (
                 "more than 65,536 narrow rows, and a trained weight of several dimensions or a trained bias alone",
                 "rows", 65537, Outcome.ERROR, _pytorch(192016), CONFIRMED,
                 Example("n, 4, 48", code.format(2), 65536, 65537), when=lambda s: s.has_odd_parameters and s.is_narrow,
-                remedy=Remedy.FLATTEN, backward=True, forms=(form,), since=max(since, (2, 8)), established=ON_2_11,
+                remedy=Remedy.FLATTEN, backward=True, forms=(form,), since=max(since, (2, 8)), fixed=(2, 15),
+                established=((2, 8), (2, 15)),
             ),
         )
     ),
@@ -363,19 +365,35 @@ ROWS = (
     Limit(
         "cumsum", "cumsum backward", "more than 2^32 elements, not along the last dimension", "elements", UINT32 + 1,
         Outcome.WRONG_GRADIENT, _source("cuda/ScanUtils.cuh"), CONFIRMED, _huge("16, 512, 512", "x.cumsum(1)", bits=32),
-        when=lambda s: not s.is_along_last, backward=True, established=ON_2_11,
+        when=lambda s: not s.is_along_last, backward=True, forms=("cumsum",), established=ON_2_11,
     ),
     Limit(
-        "cummax", "cummax, cummin", "2^32 elements or more", "elements", UINT32, Outcome.ILLEGAL_ACCESS,
-        _source("cuda/ScanUtils.cuh"), CONFIRMED,
-        Example("n, 16, 512, 512", "x.cummax(-1)[0]", 1000, 1027, "bfloat16", 72), established=ON_2_11,
+        "cumsum", _SCANS, "more than 2^32 elements, along an inner dimension", "last_start", UINT32, Outcome.WRONG,
+        _pytorch(167086), REPORTED, _huge("16, 512, 512", "x.cumsum(1)", bits=32),
+        when=lambda s: not s.is_along_last, fixed=(2, 10), established=((2, 4), (2, 10)),
+    ),
+    Limit(
+        "cumsum", _SCANS, "more than 2^32 elements in several rows, along the last dimension", "last_start", UINT32,
+        Outcome.WRONG, _pytorch(143486), REPORTED, _huge("512, 512, 16", "x.cumsum(-1)", bits=32),
+        when=lambda s: s.is_along_last, fixed=(2, 7), established=((2, 4), (2, 7)),
+    ),
+    Limit(
+        "cummax", "cummax, cummin", "2^31 elements or more, along the last dimension", "elements", INT32,
+        Outcome.ILLEGAL_ACCESS, _source("cuda/ScanUtils.cuh"), CONFIRMED,
+        Example("n, 16, 512, 512", "x.cummax(-1)[0]", 416, 515, "bfloat16", 40), when=lambda s: s.is_along_last,
+        established=ON_2_11,
+    ),
+    Limit(
+        "cummax", "cummax, cummin", "more than 2^32 elements, along an inner dimension", "last_start", UINT32,
+        Outcome.WRONG, _pytorch(167086), REPORTED, Example("n, 16, 512, 512", "x.cummax(1)[0]", 832, 1027, "bfloat16", 72),
+        when=lambda s: not s.is_along_last, established=((2, 4), (2, 17)),
     ),
     Limit(
         "arange", "arange", "more than 2^32 elements", "elements", UINT32 + 1, Outcome.WRONG, _pytorch(197673),
         CONFIRMED,
         Example("1,", "torch.arange(n, device=x.device)[-9:] - n", 2**32, 2**32 + 5, gib=34,
                 reference="torch.arange(-9, 0)"),
-        established=((2, 10), (2, 15)),
+        fixed=(2, 15), established=((2, 10), (2, 15)),
     ),
     Limit(
         "large_embedding_bag", 'embedding_bag backward, mode="max"', "int32 ids, and a table of 2^31 elements or more",

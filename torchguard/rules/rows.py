@@ -87,7 +87,14 @@ class softmax(AlongOneDim):
 
 @reroutes("cumsum", "cumsum", escapes_in_graphs=True)
 class cumsum(AlongOneDim):
-    """`cumsum`: likewise."""
+    """`cumsum`, `cumprod`, `logcumsumexp`: likewise."""
+
+    form = "cumsum"
+
+
+@reroutes("cumsum", "cumprod logcumsumexp")
+class other_scans(AlongOneDim):
+    pass
 
 
 @reroutes("cummax", "cummax cummax.out cummin cummin.out")
