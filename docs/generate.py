@@ -63,7 +63,8 @@ def known_bad_table():
 
 
 def _backends(limit):
-    return " and ".join(backend.value for backend in limit.backends)
+    first, *others = (backend.value for backend in limit.backends)
+    return f"probably {others[0]} too" if others else f"{first} only"
 
 
 TABLES = {Path(__file__).with_name("rules.md"): rules_table, Path(__file__).with_name("known-bad.md"): known_bad_table}

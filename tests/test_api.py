@@ -78,7 +78,8 @@ def test_names_that_skip_has_taken_keep_working():
     index_reduce index_copy index_fill take put gather scatter one_hot masked_scatter max_unpool segment_reduce
     repeat_interleave multinomial bernoulli poisson normal cdist pdist inverse cholesky eigh solve solve_triangular
     attention reflection_pad fractional_max_pool grid_sample large_embedding_bag grouped_mm sparse assert_async pivots
-    avg_pool adaptive_pool replication_pad interpolate roi layer_norm softmax cumsum cummax arange rnn"""
+    avg_pool adaptive_pool replication_pad interpolate roi layer_norm softmax cumsum cummax arange rnn
+    check_indices conv3d"""
     assert set(names.split()) <= {*rules.NAMES, *rules.FAMILIES}
 
 

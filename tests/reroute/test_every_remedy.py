@@ -19,6 +19,11 @@ from .test_strides import CALLS, inputs_in_every_order
 
 pytestmark = [pytest.mark.cuda, since(2, 4), pytest.mark.filterwarnings("ignore")]
 
+
+def pivots(x):
+    return torch.tensor([2, 2, 5, 4, 5], dtype=torch.int32).repeat(len(x), 1).to(x.device)
+
+
 # fmt: off
 WITH_VALUES = {
     **ROWS,
@@ -31,6 +36,17 @@ WITH_VALUES = {
                   lambda x, p: F.scaled_dot_product_attention(x, p(*x.shape), p(*x.shape), p(x.size(2), x.size(2)))),
     "a far image, replicated": ("replication_pad", "2-D replication padding: a view", 30, 4,
                                 lambda x, p: F.pad(x[..., :3], (1, 1, 1, 1), "replicate")),
+    "shared keys": ("attention", "expanded over the heads", 0, 4,
+                    lambda x, p: F.scaled_dot_product_attention(x, *[p(3, 1, 5, 6).expand_as(x)] * 2, p(5, 5))),
+    "padded softmax": ("softmax", "most odd widths", 3, 3, lambda x, p: x.softmax(-1)),
+    "padded log_softmax": ("softmax", "most odd widths", 3, 3, lambda x, p: x[..., None].log_softmax(2)),
+    "cumprod": ("cumsum", "along an inner", 20, 3, lambda x, p: x.cumprod(1)),
+    "logcumsumexp": ("cumsum", "in several rows", 20, 3, lambda x, p: x.logcumsumexp(-1)),
+    "cummin": ("cummax", "along an inner", 20, 3, lambda x, p: x.cummin(1)),
+    "conv3d": ("conv3d", "", 20, 5, lambda x, p: F.conv3d(x, p(2, 12, 1, 3, 3), p(2), padding="same")),
+    "conv3d of one video": ("conv3d", "", 20, 4, lambda x, p: F.conv3d(x, p(2, 3, 1, 3, 3))),
+    "lu_solve": ("solve", "65,536", 2, 3,
+                 lambda x, p: torch.linalg.lu_solve(x[:, :5] + 9 * p(5).diag(), pivots(x), p(2, 1, 5, 2))),
     "pdist": ("pdist", "pdist: 2^31", 3, 2, lambda x, p: torch.pdist(x.t())),
     "inverse": ("inverse", "", 2, 3, lambda x, p: torch.inverse(x @ x.mT + p(12, 12).diag().diag())),
     "solve": ("solve", "65,536", 2, 3, lambda x, p: torch.linalg.solve(x @ x.mT + p(12).diag(), p(len(x), 12, 2))),

@@ -48,6 +48,7 @@ TRIANGULAR = {"batch": 2, "uses_batched_kernel": True}
 LOSS = {"is_spatial": True, "is_reduced": True}
 SCAN = {"elements": 2**31, "last_start": 0}
 BACKWARD = {"backward": True}
+SOFTMAX = {**BACKWARD, "odd_float64_width": 0}
 NORM = {**BACKWARD, "elements": 0, "has_odd_parameters": True, "is_narrow": True}
 
 # rule, other sizes, the size that varies, its last safe value, builds that are affected, builds that are not
@@ -72,8 +73,11 @@ BOUNDARIES = [
     ("large_cross_entropy", {"is_spatial": False, "is_reduced": False}, "elements", 2**32, [], [cuda("2.1")]),
     ("large_cross_entropy", {**LOSS, **BACKWARD}, "elements", 2**31 - 1, [cuda("2.13")], [cuda("2.14")]),
     ("large_cross_entropy", {**LOSS, **BACKWARD, "is_reduced": False}, "elements", 2**31 - 1, [], [cuda("2.13")]),
-    ("softmax", {**BACKWARD, "is_along_last": False}, "elements", 2**32, [cuda("2.14.1")], [cuda("2.15")]),
-    ("softmax", {**BACKWARD, "is_along_last": True}, "elements", 2**32, [], [cuda("2.11")]),
+    ("softmax", {**SOFTMAX, "is_along_last": False}, "elements", 2**32, [cuda("2.14.1"), rocm("2.14")], [cuda("2.15")]),
+    ("softmax", {**SOFTMAX, "is_along_last": True}, "elements", 2**32, [], [cuda("2.11")]),
+    ("softmax", {"elements": 0}, "odd_float64_width", 512, [cuda("2.4"), cuda("2.6")], [cuda("2.3"), cuda("2.7")]),
+    ("conv3d", {"cudnn_version": 91002}, "elements", 2**30 - 1, [cuda("2.8")], [cuda("2.9"), rocm("2.8")]),
+    ("conv3d", {"cudnn_version": 90701}, "elements", 2**30 - 1, [], [cuda("2.7.1")]),
     ("cumsum", {**SCAN, "is_along_last": False}, "last_start", 2**32 - 1, [cuda("2.9.1")], [cuda("2.10")]),
     ("cumsum", {**SCAN, "is_along_last": True}, "last_start", 2**32 - 1, [cuda("2.6")], [cuda("2.7")]),
     ("cummax", {**SCAN, "is_along_last": True}, "elements", 2**31 - 1, [cuda("2.4"), cuda("2.16")], []),
@@ -109,6 +113,14 @@ def test_a_nightly_may_lack_its_releases_fix_so_it_is_rerouted_but_never_refused
     assert limit("2.14.0a0+git1234").is_certain
     assert not limit("2.15.0.dev20260901").is_certain
     assert limit("2.15.0") is None and limit("2.16.0a0") is None
+
+
+def test_a_kernel_that_rocm_shares_is_rerouted_there_but_never_refused():
+    sizes = {**BACKWARD, "padding": 1, "is_channels_last": True}
+    assert first_exceeded(cuda("2.11"), "avg_pool", **sizes).is_certain
+    assert not first_exceeded(rocm("2.11"), "avg_pool", **sizes).is_certain
+    assert first_exceeded(rocm("2.11"), "inverse", batch=65537).is_certain
+    assert first_exceeded(rocm("2.11"), "fractional_max_pool", planes=65536) is None  # a limit of CUDA's launches
 
 
 def test_a_limit_with_no_known_fix_is_refused_only_where_it_is_established():
@@ -153,7 +165,10 @@ def _arguments_for(rule, draw):
         return draw((x, x.transpose(1, 3)))
 
     if rule.name == "attention":
-        return tensor(), tensor(), tensor(), draw((None, tensor()))
+        key = draw((tensor(), tensor()[:, :1].expand(-1, 2, -1, -1)))
+        return tensor(), key, tensor(), draw((None, tensor(), torch.empty(2, 16)[:, :2])), draw((0.0, 0.1))
+    if rule.name == "softmax":
+        return tensor().repeat(1, 1, 1, draw((1, 3))), draw((1, -1))
     return tensor(), [draw((1, 3)), draw((1, 3))]
 
 

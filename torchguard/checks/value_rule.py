@@ -28,6 +28,7 @@ class ValueRule(Rule):
     above_autograd: the op is made of others, so it is hooked before torch takes it apart.
     takes_sparse: it also concerns sparse COO tensors.
     waits_for_import: the library whose ops these are.
+    behind: a limit rule for the same ops. An op has one hook, so that rule is served by this one's.
     """
 
     checks_values = True
@@ -46,9 +47,11 @@ class ValueRule(Rule):
         takes_sparse: bool = False,
         calls: str = "",
         waits_for_import: str = "",
+        behind: Any = None,
     ) -> None:
         super().__init__(name, ops, conditions)
         self.reads, self.calls = reads.split(), frozenset(calls.split())
         self.cpu_checks, self.keeps_its_wait, self.reshaped = cpu_checks, keeps_its_wait, reshaped
         self.above_autograd, self.takes_sparse = above_autograd, takes_sparse
         self.waits_for_import = tuple(waits_for_import.split())
+        self.behind: Rule | None = behind

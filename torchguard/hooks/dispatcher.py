@@ -13,6 +13,7 @@ from typing import Any, Callable, Sequence
 import torch
 
 from .. import rules
+from ..checks.value_rule import ValueRule
 from ..reroute import escapes
 from ..runtime import internals
 from ..runtime.calls import Args, Call, Handler, Options, Rule, make_call
@@ -98,7 +99,14 @@ def _route_below_autograd(op: Any, rule: Rule, keys: Any) -> Handler:
     if op is torch.ops.aten.embedding.default and backend == Key.CUDA:
         index_select = functools.partial(internals.dispatch.redispatcher(torch.ops.aten.index_select.default), below)
         step = functools.partial(_embedding, index_select, step)
-    return _bind(op, rule, backend, step, lambda op: functools.partial(_redispatch_by_arguments, op))
+
+    def anywhere(op: Any) -> Callable[..., Any]:
+        return functools.partial(_redispatch_by_arguments, op)
+
+    handler = _bind(op, rule, backend, step, anywhere)
+    if isinstance(rule, ValueRule) and rule.behind and rule.behind.is_needed() and _concerns(rule.behind, backend):
+        return _bind(op, rule.behind, backend, lambda *args, **kwargs: handler(args, kwargs), anywhere)
+    return handler
 
 
 def _embedding(index_select: Any, whole: Any, weight: torch.Tensor, ids: torch.Tensor, *options: Any) -> Any:

@@ -113,7 +113,7 @@ class Detour:
             return remedies.in_pieces(sizes, self.op if sizes.split else again, self.fits, self.most_reach())
         if remedy is Remedy.CONTIGUOUS:
             return remedies.contiguous(sizes, again)
-        if remedy is Remedy.FLATTEN:
+        if remedy in (Remedy.FLATTEN, Remedy.COPY_KEYS, Remedy.PAD, Remedy.CHANNELS_LAST):
             return sizes.rearranged(again)
         if remedy is Remedy.LONG_INDICES:
             return remedies.with_long_indices(sizes, self.op)
@@ -163,6 +163,9 @@ _WAYS_OUT = {
     Remedy.SPLIT: "Split the call into smaller ones",
     Remedy.CONTIGUOUS: "Call .contiguous() on the input",
     Remedy.FLATTEN: "Flatten the normalized dimensions and pass a weight that requires a gradient",
+    Remedy.COPY_KEYS: "Call .contiguous() on the keys",
+    Remedy.PAD: "Pad the rows to an even width with -inf",
+    Remedy.CHANNELS_LAST: "Convert the input to torch.channels_last_3d",
     Remedy.LONG_INDICES: "Pass int64 ids",
     Remedy.NO_CUDNN: "Cut the sequence into shorter ones",
     Remedy.CPU: "Move the input to the CPU",

@@ -62,13 +62,25 @@ class _Names:
                 parameter.copy_(self.W(*parameter.shape) - 0.5)
         return layer(x)[0]  # type: ignore[no-any-return]
 
-    def attend(self, x: Tensor, kernel: str, **options: Any) -> Tensor:
+    def attend(self, x: Tensor, kernel: str, keys: Tensor | None = None, **options: Any) -> Tensor:
         with contextlib.ExitStack() as undo:
             for name in ("flash", "mem_efficient", "cudnn", "math") if x.is_cuda else ():
                 if switch := getattr(torch.backends.cuda, f"enable_{name}_sdp", None):
                     undo.callback(switch, getattr(torch.backends.cuda, f"{name}_sdp_enabled")())
                     switch(name.endswith(kernel))
-            return F.scaled_dot_product_attention(x, x, x, **options)
+            keys = x if keys is None else keys
+            return F.scaled_dot_product_attention(x, keys, keys, **options)
+
+    def dropout_mismatch(self, x: Tensor) -> Tensor:
+        """0 if the backward pass drops the weights that the forward pass did, and otherwise about as large as `x`."""
+        if not (x.is_cuda and x.requires_grad):
+            return torch.zeros_like(x)
+        values = x.detach().requires_grad_()
+        result = self.attend(torch.zeros_like(x), "efficient", values, dropout_p=0.5)
+        # With queries of 0 the result is linear in the values, so these two are equal for each sample.
+        (gradient,) = torch.autograd.grad(result, values, result.detach())
+        forward, backward = result.detach().square().sum((1, 2, 3)), (gradient * values.detach()).sum((1, 2, 3))
+        return (1 - backward / forward).view(-1, 1, 1, 1)
 
 
 def make_input(example: Example, n: int, device: str, backward: bool) -> Tensor:

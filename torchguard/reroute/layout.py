@@ -82,3 +82,7 @@ def within_reach(tensor: Tensor, limit: float) -> Tensor:
 def channels_last(tensor: Any) -> Any:
     """`contiguous` would leave the strides of one channel or one pixel, by which the next op picks its layout."""
     return tensor if tensor is None else tensor.clone(memory_format=torch.channels_last)
+
+
+def contiguous(tensor: Any) -> Any:
+    return tensor if tensor is None else tensor.clone(memory_format=torch.contiguous_format)

@@ -18,6 +18,9 @@ class Remedy(enum.Enum):
     SPLIT = "in tiles"
     CONTIGUOUS = "on a contiguous copy"
     FLATTEN = "on flattened input"
+    COPY_KEYS = "on a copy of the keys"
+    PAD = "with one column of padding"
+    CHANNELS_LAST = "in channels_last layout"
     LONG_INDICES = "with 64-bit indices"
     NO_CUDNN = "without cuDNN"
     CPU = "on the CPU"
@@ -102,7 +105,9 @@ def applying(table: Sequence[Limit], build: Build) -> list[Limit]:
     for limit in table:
         if build.backend not in limit.backends or build.toolkit >= limit.toolkit_fixed or build.release < limit.since:
             continue
-        if build.release < limit.fixed and limit.established[0] <= build.release < limit.established[1]:
+        is_established = limit.established[0] <= build.release < limit.established[1]
+        # The evidence of a row for several backends comes from the first. The others only share the kernel's source.
+        if build.release < limit.fixed and is_established and build.backend is limit.backends[0]:
             found.append(limit)
         elif build.release < limit.fixed or (build.release == limit.fixed and build.prerelease):
             found.append(replace(limit, established=NOWHERE))

@@ -12,7 +12,8 @@ SMALL_BYTES = 32 << 20  # below this, asking the driver for free memory would co
 
 CONFIRMED, REPRODUCED, REPORTED = Evidence.CONFIRMED, Evidence.REPRODUCED, Evidence.REPORTED
 ON_2_11 = ((2, 11), (2, 12))  # the release that ran on a card
-ROCM, BOTH = (Backend.ROCM,), (Backend.CUDA, Backend.ROCM)
+ROCM = (Backend.ROCM,)
+BOTH = (Backend.CUDA, Backend.ROCM)  # ROCm compiles the same source, and so has its faults of arithmetic and logic
 
 
 def _pytorch(number: int) -> str:
@@ -48,7 +49,7 @@ DISTANCES = (
         "cdist", "cdist backward", "(batch - 1) x rows x rows x width reaches 2^31", "last_offset", INT32,
         Outcome.ILLEGAL_ACCESS, _pytorch(193099), CONFIRMED,
         Example("n, 128, 256", "torch.cdist(x, W(256, 256), p=1.5)", 256, 257, "float64", 20),
-        backward=True, fixed=(2, 15),
+        backward=True, fixed=(2, 15), backends=BOTH,
     ),
     Limit(
         "cdist", "cdist", "2^31 distances or more", "distances", INT32, Outcome.ERROR_OR_WRONG, _pytorch(128791),
@@ -82,10 +83,13 @@ DISTANCES = (
 SOLVERS = (
     *(
         Limit(
-            rule, rule, "more than 65,536 matrices", "batch", 65537, Outcome.ERROR_OR_WRONG, _pytorch(196745),
+            rule, call, "more than 65,536 matrices", "batch", 65537, Outcome.ERROR_OR_WRONG, _pytorch(196745),
             REPORTED, Example("n, 3, 3", code, 65536, 65537), backends=ROCM,
         )
-        for rule, code in (("inverse", "torch.inverse(spd(x))"), ("solve", "torch.linalg.solve(spd(x), x)"))
+        for rule, call, code in (
+            ("inverse", "inverse", "torch.inverse(spd(x))"),
+            ("solve", "solve, lu_solve", "torch.linalg.solve(spd(x), x)"),
+        )
     ),
     Limit(
         "solve", "batched solve, lu_solve", "order or right-hand sides above 1,024", "batched_size", 1025,
@@ -126,31 +130,32 @@ LOSSES = (
     Limit(
         "large_cross_entropy", "cross_entropy, nll_loss on (N, C)", "2^31 logits or more", "elements", INT32,
         Outcome.ILLEGAL_ACCESS, _pytorch(85786), REPORTED, Example("n, 2**17", _LOSS, 16383, 16384, "float16", 22),
-        when=lambda s: not s.is_spatial, since=(1, 11), fixed=(1, 13),
+        when=lambda s: not s.is_spatial, since=(1, 11), fixed=(1, 13), backends=BOTH,
     ),
     Limit(
         "large_cross_entropy", "cross_entropy, nll_loss on (N, C, d...)", "2^31 logits or more", "elements", INT32,
         Outcome.ASSERT, _pytorch(108345), REPORTED, Example("n, 4096, 1024", _LOSS, 511, 512, "float16", 22),
-        when=lambda s: s.is_spatial, fixed=(2, 2),
+        when=lambda s: s.is_spatial, fixed=(2, 2), backends=BOTH,
     ),
     Limit(
         "large_cross_entropy", 'cross_entropy, nll_loss on (N, C, d...) with reduction="none"',
         "more than 2^32 logits", "elements", UINT32 + 1, Outcome.WRONG, _pytorch(111484), REPORTED,
         Example("n, 4096, 1024", _LOSS, 511, 1025, "float16", 44),
-        when=lambda s: s.is_spatial and not s.is_reduced, fixed=(2, 2),
+        when=lambda s: s.is_spatial and not s.is_reduced, fixed=(2, 2), backends=BOTH,
     ),
     Limit(
         "large_cross_entropy", "cross_entropy, nll_loss backward on (N, C, d...), reduced", "2^31 logits or more",
         "elements", INT32, Outcome.ILLEGAL_ACCESS, _pytorch(190139), CONFIRMED,
         Example("n, 4096, 1024", "x[:, 0] + zero(F.cross_entropy(x, labels(x), reduction='sum'))", 511, 700,
                 "bfloat16", 40, is_reduced=True),
-        when=lambda s: s.is_spatial and s.is_reduced, backward=True, fixed=(2, 14),
+        when=lambda s: s.is_spatial and s.is_reduced, backward=True, fixed=(2, 14), backends=BOTH,
     ),
     Limit(
         "large_cross_entropy", "cross_entropy backward on (N, C, d...)", "more than 2^32 logits", "elements",
         UINT32 + 1, Outcome.WRONG_GRADIENT, _pytorch(188031), REPORTED,
         Example("n, 4096, 1024", _LOSS, 511, 1025, "float16", 44),
         when=lambda s: s.is_spatial, backward=True, fixed=(2, 4),  # from then on, the softmax rule sees it
+        backends=BOTH,
     ),
 )
 
@@ -196,11 +201,37 @@ ATTENTION = (
         when=lambda s: s.is_flash, backward=True, since=(2, 0), established=ON_2_11,
     ),
     Limit(
-        "attention", f"{_ATTENTION}, memory-efficient", "a mask of more than 2^32 queries x keys", "mask_plane",
-        UINT32 + 1, Outcome.WRONG, _pytorch(187227), CONFIRMED,
+        "attention", f"{_ATTENTION}, memory-efficient", "a mask of more than 2^32 queries x keys, or a slice of one",
+        "mask_plane", UINT32 + 1, Outcome.WRONG, _pytorch(187227), CONFIRMED,
         Example("1, 1, n, 8", "attend(x, 'efficient', attn_mask=window(n, n))[..., -64:, :]", 65536, 69632, "float16",
                 20, "attend(x[..., -128:, :], 'math', attn_mask=window(128, 128))[..., -64:, :]"),
         when=lambda s: s.is_efficient, since=(2, 1), fixed=(2, 14),
+    ),
+    Limit(
+        "attention", f"{_ATTENTION} backward, memory-efficient",
+        "dropout, and batch x heads x queries x keys of about 2^32 or more (2^31 for one sample)", "dropout_offset",
+        UINT32, Outcome.WRONG_GRADIENT, _pytorch(192138), REPORTED,
+        Example("n, 1, 4096, 8", "x + dropout_mismatch(x)", 200, 300, gib=2),
+        when=lambda s: s.is_efficient, backward=True, since=(2, 1), fixed=(2, 14), established=((2, 8), (2, 14)),
+    ),
+    Limit(
+        "attention", f"{_ATTENTION}, memory-efficient",
+        "no gradient, keys and values expanded over the heads, one query past a multiple of 32 or 64, and a mask or "
+        "is_causal with more keys", "has_lone_query", 1, Outcome.WRONG, _pytorch(191937), REPORTED,
+        Example("2, 4, n, 32", "attend(x, 'efficient', x[:, :1].expand_as(x), attn_mask=window(n, n))", 130, 129),
+        when=lambda s: s.is_efficient and s.mixes_up_heads, remedy=Remedy.COPY_KEYS, since=(2, 2), fixed=(2, 14),
+        established=((2, 8), (2, 14)),
+    ),
+)
+
+CONVOLUTION = (
+    Limit(  # the report gives no boundary. Its input has 1.8e9 elements, which is between 2^31 and 2^32 bytes
+        "conv3d", "conv3d on cuDNN 9.8 to 9.14", "half precision, and about 2^30 elements or more", "elements", 2**30,
+        Outcome.WRONG, _pytorch(163539), REPORTED,
+        Example("1, 16, n, 1282, 722", "F.conv3d(x, W(16, 16, 1, 3, 3))[:, :, -1:]", 60, 124, "bfloat16", 20,
+                "F.conv3d(x[:, :, -1:], W(16, 16, 1, 3, 3))"),
+        when=lambda s: 90800 <= s.cudnn_version < 91500, remedy=Remedy.CHANNELS_LAST, since=(2, 7), fixed=(2, 9),
+        established=NOWHERE,
     ),
 )
 
@@ -210,18 +241,18 @@ POOLING = (
         Outcome.WRONG_GRADIENT, _pytorch(188344), CONFIRMED,
         Example("2, 8, 9, 9", "F.avg_pool2d(last(x), 3, 1, n)", 0, 1),
         when=lambda s: s.is_channels_last, remedy=Remedy.CONTIGUOUS, backward=True, forms=("2d",), since=(1, 6),
-        fixed=(2, 14), established=((2, 1), (2, 14)),
+        fixed=(2, 14), established=((2, 1), (2, 14)), backends=BOTH,
     ),
     Limit(
         "avg_pool", "avg_pool3d backward", "overlapping windows, and 2^31 elements or more", "elements", INT32,
         Outcome.ILLEGAL_ACCESS, _pytorch(188229), CONFIRMED, _huge(VIDEO, "F.avg_pool3d(x, 3, 2)"),
-        when=lambda s: s.overlaps, backward=True, forms=("3d",), established=ON_2_11,
+        when=lambda s: s.overlaps, backward=True, forms=("3d",), established=ON_2_11, backends=BOTH,
     ),
     Limit(
         "adaptive_pool", "adaptive_avg_pool1d, 2d", "input length x output length reaches 2^31", "span", INT32,
         Outcome.WRONG, _pytorch(176784), CONFIRMED,
         Example("1, 1, 2 * n + 1", "F.adaptive_avg_pool1d(x, n + 1)", 32766, 44100),
-        remedy=Remedy.CPU, forms=("avg",), established=ON_2_11,
+        remedy=Remedy.CPU, forms=("avg",), established=ON_2_11, backends=BOTH,
     ),
     Limit(
         "adaptive_pool", "adaptive_avg_pool1d, 2d backward", "transposed or channels_last input, from about 6,000 wide",
@@ -238,17 +269,17 @@ POOLING = (
     Limit(
         "adaptive_pool", "adaptive_avg_pool2d", "channels_last input of 2^31 elements or more", "elements", INT32,
         Outcome.ERROR, _pytorch(185788), CONFIRMED, _huge(IMAGE, "F.adaptive_avg_pool2d(last(x), 32)"),
-        when=lambda s: s.is_channels_last, forms=("avg",), established=ON_2_11,
+        when=lambda s: s.is_channels_last, forms=("avg",), established=ON_2_11, backends=BOTH,
     ),
     Limit(
         "adaptive_pool", "adaptive_avg_pool2d backward", "2^31 elements or more", "elements", INT32,
         Outcome.ILLEGAL_ACCESS, _pytorch(188957), CONFIRMED, _huge(IMAGE, "F.adaptive_avg_pool2d(x, 32)"),
-        backward=True, forms=("avg",), fixed=(2, 14), established=((2, 11), (2, 14)),
+        backward=True, forms=("avg",), fixed=(2, 14), established=((2, 11), (2, 14)), backends=BOTH,
     ),
     Limit(
         "adaptive_pool", "adaptive_max_pool2d backward", "2^31 elements or more", "elements", INT32,
         Outcome.ILLEGAL_ACCESS, _pytorch(197461), CONFIRMED, _huge(IMAGE, "F.adaptive_max_pool2d(x, 32)"),
-        backward=True, forms=("max",), fixed=(2, 16), established=((2, 11), (2, 15)),
+        backward=True, forms=("max",), fixed=(2, 16), established=((2, 11), (2, 15)), backends=BOTH,
     ),
     Limit(
         "fractional_max_pool", "fractional_max_pool2d, 3d", "batch or channels above 65,535", "planes", GRID,
@@ -263,6 +294,7 @@ RESAMPLING = (
         "interpolate", "bilinear interpolate", "channels_last, and 2^31 elements or more", "elements", INT32,
         Outcome.ERROR, _pytorch(185788), CONFIRMED, _huge(IMAGE, _BILINEAR.format("last(x)"), grows=4),
         when=lambda s: s.is_channels_last, forms=("bilinear",), fixed=(2, 14), established=((2, 8), (2, 14)),
+        backends=BOTH,
     ),
     Limit(
         "interpolate", "bilinear interpolate backward", "2^31 elements or more", "elements", INT32, Outcome.REFUSED,
@@ -272,7 +304,7 @@ RESAMPLING = (
     Limit(
         "interpolate", "1-D nearest interpolate", "2^31 elements or more", "elements", INT32, Outcome.ERROR,
         _source("cuda/UpSampleNearest1d.cu"), CONFIRMED, _huge(AUDIO, "F.interpolate(x, scale_factor=2)", grows=2),
-        forms=("nearest1d",), established=ON_2_11,
+        forms=("nearest1d",), established=ON_2_11, backends=BOTH,
     ),
     Limit(
         "interpolate", "antialiased interpolate", "shrinking so far that shared memory runs out, as by 100",
@@ -322,11 +354,12 @@ PADDING = (
             Limit(
                 rule, call, "2^31 elements or more", "elements", INT32, Outcome.ERROR, _pytorch(147118), CONFIRMED,
                 _huge(shape, _PAD.format("x", 1, sides, mode)), backward=backward, forms=(form,), established=ON_2_11,
+                backends=BOTH,
             ),
             Limit(
                 rule, call, "a view whose strides reach 2^31 elements", "reach", INT32, Outcome.ERROR, _pytorch(147118),
                 CONFIRMED, _huge(shape, _PAD.format("x[..., :4]", 1, sides, mode)),
-                remedy=Remedy.CONTIGUOUS, backward=backward, forms=(form,), established=ON_2_11,
+                remedy=Remedy.CONTIGUOUS, backward=backward, forms=(form,), established=ON_2_11, backends=BOTH,
             ),
         )
     ),
@@ -344,7 +377,7 @@ ROWS = (
             Limit(
                 "layer_norm", form, "more than 2^32 elements", "elements", UINT32 + 1, Outcome.WRONG, _pytorch(181555),
                 CONFIRMED, _huge("1024, 4096", code.format(1), bits=32), forms=(form,), since=since, fixed=(2, 13),
-                established=((2, 11), (2, 13)),
+                established=((2, 11), (2, 13)), backends=BOTH,
             ),
             Limit(
                 "layer_norm", f"{form} backward",
@@ -352,7 +385,7 @@ ROWS = (
                 "rows", 65537, Outcome.ERROR, _pytorch(192016), CONFIRMED,
                 Example("n, 4, 48", code.format(2), 65536, 65537), when=lambda s: s.has_odd_parameters and s.is_narrow,
                 remedy=Remedy.FLATTEN, backward=True, forms=(form,), since=max(since, (2, 8)), fixed=(2, 15),
-                established=((2, 8), (2, 15)),
+                established=((2, 8), (2, 15)), backends=BOTH,
             ),
         )
     ),
@@ -360,47 +393,60 @@ ROWS = (
         "softmax", "softmax, log_softmax, and so cross_entropy, backward",
         "more than 2^32 elements, not along the last dimension", "elements", UINT32 + 1, Outcome.WRONG_GRADIENT,
         _pytorch(188031), CONFIRMED, _huge(IMAGE, "x.softmax(1)", bits=32), when=lambda s: not s.is_along_last,
-        backward=True, fixed=(2, 15),
+        backward=True, fixed=(2, 15), backends=BOTH,
+    ),
+    Limit(
+        "softmax", "softmax, log_softmax", "float64, several rows, and most odd widths from 513 to 1,021",
+        "odd_float64_width", 513, Outcome.WRONG, _pytorch(143644), REPORTED,
+        Example("4, n", "x.softmax(1)", 511, 517, "float64"), when=lambda s: s.odd_float64_width % 32 != 31,
+        remedy=Remedy.PAD, since=(2, 4), fixed=(2, 7),
+    ),
+    Limit(
+        "softmax", "softmax, log_softmax", "float64, several rows, and an odd width from 513 to 1,023",
+        "odd_float64_width", 513, Outcome.ILLEGAL_ACCESS, _pytorch(154634), REPORTED,
+        Example("9, n", "x.softmax(1)", 511, 1017, "float64"), remedy=Remedy.PAD, since=(2, 4), fixed=(2, 8),
+        established=NOWHERE, backends=ROCM,
     ),
     Limit(
         "cumsum", "cumsum backward", "more than 2^32 elements, not along the last dimension", "elements", UINT32 + 1,
         Outcome.WRONG_GRADIENT, _source("cuda/ScanUtils.cuh"), CONFIRMED, _huge("16, 512, 512", "x.cumsum(1)", bits=32),
-        when=lambda s: not s.is_along_last, backward=True, forms=("cumsum",), established=ON_2_11,
+        when=lambda s: not s.is_along_last, backward=True, forms=("cumsum",), established=ON_2_11, backends=BOTH,
     ),
     Limit(
         "cumsum", _SCANS, "more than 2^32 elements, along an inner dimension", "last_start", UINT32, Outcome.WRONG,
         _pytorch(167086), REPORTED, _huge("16, 512, 512", "x.cumsum(1)", bits=32),
-        when=lambda s: not s.is_along_last, fixed=(2, 10), established=((2, 4), (2, 10)),
+        when=lambda s: not s.is_along_last, fixed=(2, 10), established=((2, 4), (2, 10)), backends=BOTH,
     ),
     Limit(
         "cumsum", _SCANS, "more than 2^32 elements in several rows, along the last dimension", "last_start", UINT32,
         Outcome.WRONG, _pytorch(143486), REPORTED, _huge("512, 512, 16", "x.cumsum(-1)", bits=32),
-        when=lambda s: s.is_along_last, fixed=(2, 7), established=((2, 4), (2, 7)),
+        when=lambda s: s.is_along_last, fixed=(2, 7), established=((2, 4), (2, 7)), backends=BOTH,
     ),
     Limit(
         "cummax", "cummax, cummin", "2^31 elements or more, along the last dimension", "elements", INT32,
         Outcome.ILLEGAL_ACCESS, _source("cuda/ScanUtils.cuh"), CONFIRMED,
         Example("n, 16, 512, 512", "x.cummax(-1)[0]", 416, 515, "bfloat16", 40), when=lambda s: s.is_along_last,
-        established=ON_2_11,
+        established=ON_2_11, backends=BOTH,
     ),
     Limit(
         "cummax", "cummax, cummin", "more than 2^32 elements, along an inner dimension", "last_start", UINT32,
-        Outcome.WRONG, _pytorch(167086), REPORTED, Example("n, 16, 512, 512", "x.cummax(1)[0]", 832, 1027, "bfloat16", 72),
-        when=lambda s: not s.is_along_last, established=((2, 4), (2, 17)),
+        Outcome.WRONG, _pytorch(167086), REPORTED,
+        Example("n, 16, 512, 512", "x.cummax(1)[0]", 832, 1027, "bfloat16", 72),
+        when=lambda s: not s.is_along_last, established=((2, 4), (2, 17)), backends=BOTH,
     ),
     Limit(
         "arange", "arange", "more than 2^32 elements", "elements", UINT32 + 1, Outcome.WRONG, _pytorch(197673),
         CONFIRMED,
         Example("1,", "torch.arange(n, device=x.device)[-9:] - n", 2**32, 2**32 + 5, gib=34,
                 reference="torch.arange(-9, 0)"),
-        fixed=(2, 15), established=((2, 10), (2, 15)),
+        fixed=(2, 15), established=((2, 10), (2, 15)), backends=BOTH,
     ),
     Limit(
         "large_embedding_bag", 'embedding_bag backward, mode="max"', "int32 ids, and a table of 2^31 elements or more",
         "elements", INT32, Outcome.ILLEGAL_ACCESS, _pytorch(188467), CONFIRMED,
         Example("n, 1024", "F.embedding_bag(each_row(x), x, mode='max')", 2**21 - 1, 2**21 + 2**18, "float16", 50),
         when=lambda s: s.takes_max_by_int32, remedy=Remedy.LONG_INDICES, backward=True, fixed=(2, 14),
-        established=ON_2_11,
+        established=ON_2_11, backends=BOTH,
     ),
     Limit(
         "rnn", "LSTM, GRU and RNN on cuDNN", "65,536 steps or more", "steps", GRID, Outcome.CUDNN_FAILS,
@@ -410,4 +456,4 @@ ROWS = (
 )
 # fmt: on
 
-LIMITS = (*LOSSES, *DISTANCES, *SOLVERS, *ATTENTION, *POOLING, *RESAMPLING, *PADDING, *ROWS)
+LIMITS = (*LOSSES, *DISTANCES, *SOLVERS, *ATTENTION, *CONVOLUTION, *POOLING, *RESAMPLING, *PADDING, *ROWS)

@@ -10,6 +10,7 @@ from ..runtime.calls import Rule
 from . import (
     assertions,
     attention,
+    convolution,
     distance,
     embeddings,
     fused_losses,
@@ -45,7 +46,7 @@ FAMILIES = {
     "sampling": _declared_in(sampling),
     "distance": _declared_in(distance),
     "linalg": _declared_in(linalg),
-    "layers": _declared_in(attention, pooling, resampling, rows),
+    "layers": _declared_in(attention, convolution, pooling, resampling, rows),
 }
 RULES = tuple(rule for family in FAMILIES.values() for rule in family)
 NAMES = tuple(dict.fromkeys(rule.name for rule in RULES))

@@ -4,16 +4,30 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any, Hashable, Sequence
+from typing import Any, Callable, Hashable, Sequence
 
+import torch
 from torch import Tensor
 
 from ..reroute.limit_rule import reroutes
 from ..reroute.sizes import Sizes
 from ..reroute.split import Axis
 from ..runtime import internals
+from ..runtime.tensors import compact, needs_grad
 
 _FLASH, _EFFICIENT, _CUDNN = 1, 2, 3  # as in SDPBackend
+_ALIGNED = 8  # elements
+
+
+def _is_passed_as_it_is(mask: Tensor) -> bool:
+    """Otherwise torch makes a new mask for the memory-efficient kernel, with padded rows."""
+    *outer, innermost = mask.stride() or (1,)
+    return mask.is_floating_point() and innermost == 1 and not any(stride % _ALIGNED for stride in outer)
+
+
+def _differs_by_row_or_head(mask: Tensor) -> bool:
+    stored = compact(mask) if _is_passed_as_it_is(mask) else mask
+    return math.prod(stored.shape[-3:-1]) > 1
 
 
 class _Attention(Sizes):
@@ -21,8 +35,10 @@ class _Attention(Sizes):
 
     fits_the_cpu = False
     key: Tensor
+    value: Tensor
     mask: Tensor | None = None
     dropout_p = 0.0
+    is_causal = keeps_log_sum_exp = False
     kernel = 0
 
     @property
@@ -49,7 +65,42 @@ class _Attention(Sizes):
 
     @property
     def mask_plane(self) -> int:
-        return 0 if self.mask is None else math.prod(self.mask.shape[-2:])
+        """How far one head's mask extends in memory, which for a slice is further than its size."""
+        if self.mask is None or self.mask.dim() < 2:
+            return 0
+        rows, keys = self.mask.shape[-2:]
+        return rows * (self.mask.stride(-2) if _is_passed_as_it_is(self.mask) else -(-keys // _ALIGNED) * _ALIGNED)
+
+    @property
+    def dropout_offset(self) -> int:
+        """From 2^32 on, the forward and the backward kernel number their draws differently."""
+        if not self.drops_out or self.input.dim() < 3 or self.key.dim() < 3:
+            return 0
+        plane = self.input.size(-2) * self.key.size(-2)
+        # The backward kernel takes the offsets within a sample, and from one to the next, as signed.
+        signed = plane * (self.heads if self.batch > 1 else self.heads - 1)
+        return max(plane - 1, plane * (self.batch * self.heads - 1), 2 * signed)
+
+    @property
+    def has_lone_query(self) -> bool:
+        """Whether the last block of queries may have one row, while all heads share their keys."""
+        return self.input.dim() == self.key.dim() > 2 and self.input.size(-2) % 32 == 1 and not self.key.stride(-3)
+
+    @property
+    def mixes_up_heads(self) -> bool:
+        """The kernel then takes the heads for rows. It reads the wrong row of a mask, and forgets to be causal."""
+        queries, keys, width = self.input.size(-2), self.key.size(-2), self.value.size(-1)
+        is_ampere_or_later = torch.cuda.get_device_capability(self.input.device)[0] >= 8
+        block = 64 if width <= (128 if is_ampere_or_later else 64) else 32
+        if queries % block != 1 or self.value.stride(-3) or self.keeps_log_sum_exp:
+            return False
+        if self.mask is not None and queries > 1 and _differs_by_row_or_head(self.mask):
+            return True
+        return self.is_causal and keys > queries
+
+    def rearranged(self, op: Callable[..., Any]) -> Any:
+        query, key, *rest = self.args
+        return op(query, key.clone(memory_format=torch.contiguous_format), *rest)
 
     drops_out = property(lambda self: self.dropout_p > 0)
     is_flash = property(lambda self: self.kernel == _FLASH)
@@ -62,7 +113,8 @@ class _Attention(Sizes):
 
 @reroutes("attention", "scaled_dot_product_attention")
 class attention(_Attention):
-    """`scaled_dot_product_attention`: split by batch, by heads or groups of heads, and by queries."""
+    """`scaled_dot_product_attention`: split by batch, by heads or groups of heads, and by queries; or on a copy of
+    the keys."""
 
     mask_position = 3
 
@@ -76,11 +128,17 @@ class attention(_Attention):
         is_causal: bool = False,
         **_: Any,
     ) -> None:
-        self.input, self.key, self.mask, self.dropout_p, self.is_causal = query, key, attn_mask, dropout_p, is_causal
+        self.input, self.key, self.value, self.mask = query, key, value, attn_mask
+        self.dropout_p, self.is_causal = dropout_p, is_causal
 
     @staticmethod
-    def key_of(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, *_: Any) -> Hashable:
-        return query.shape, key.numel(), None if mask is None else mask.shape
+    def key_of(query: Tensor, key: Tensor, _: Tensor, mask: Any = None, dropout_p: float = 0.0, *__: Any) -> Hashable:
+        mask_layout = None if mask is None else (mask.shape, mask.stride(), mask.dtype)
+        return query.shape, key.shape, key.stride(), mask_layout, dropout_p
+
+    @property
+    def keeps_log_sum_exp(self) -> bool:  # type: ignore[override]
+        return needs_grad(self.input, self.key, self.value)
 
     @functools.cached_property
     def kernel(self) -> int:  # type: ignore[override]
@@ -120,12 +178,23 @@ class flash_forward(_Kernel):
 class efficient_forward(_Kernel):
     kernel, mask_position = _EFFICIENT, 3
 
-    def __init__(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, *rest: Any, **_: Any) -> None:
-        self.input, self.key, self.mask, self.dropout_p = query, key, bias, (*rest, 0.0)[1]
+    def __init__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        bias: Tensor | None,
+        compute_log_sumexp: bool,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        **_: Any,
+    ) -> None:
+        self.input, self.key, self.value, self.mask = query, key, value, bias
+        self.keeps_log_sum_exp, self.dropout_p, self.is_causal = compute_log_sumexp, dropout_p, is_causal
 
     def axes(self) -> Sequence[Axis]:
         planes = super().axes()
-        needs_all_queries = self.args[4] or any(self.args[6:])  # for the padded log-sum-exp, or to be causal
+        needs_all_queries = self.keeps_log_sum_exp or self.is_causal  # the log-sum-exp is padded
         by_queries = Axis(self.input.size(2), (2, None, None, 2), [2, None, None, None])
         return [*planes, by_queries] if planes and not needs_all_queries else planes
 

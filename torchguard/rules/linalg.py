@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from ..checks.conditions import Condition
+from ..checks.handlers import enforce_on
 from ..checks.value_rule import value_rule
 from ..explain.kinds import Kind
 from ..reroute.limit_rule import reroutes
 from ..reroute.sizes import Sizes
-from ..reroute.split import Axis
+from ..reroute.split import Axis, first_piece, split
 from ..runtime.tensors import broadcast
+from ..state.policy import own_work
 
 
 def _is_square(matrices: Tensor) -> bool:
@@ -146,7 +148,34 @@ def lu_unpack(
         yield from _lu_pivots(LU, pivots)
 
 
-@value_rule("pivots", "linalg_lu_solve linalg_lu_solve.out", "pivots", keeps_its_wait=True, calls="gather scatter")
+@reroutes("solve", "", inner=True)
+class large_lu_solve(_System):
+    """`lu_solve`: split by batch."""
+
+    def __init__(self, LU: Tensor, pivots: Tensor, B: Tensor, **_: Any) -> None:
+        super().__init__(LU, B)
+
+    def is_valid(self) -> bool:
+        return super().is_valid() and self.args[1].shape == self.input.shape[:-1]
+
+    def split(self, op: Any, fits: Any) -> Any:
+        # Once, on the whole, so that a position is the user's and not a piece's.
+        enforce_on(lu_solve, "torch.ops.aten.linalg_lu_solve.default", self.args, self.options)
+        shape = self.batch_shape or ()
+        backs = range(-len(shape), 0)
+        axes = [Axis(shape[back], [back - 2, back - 1, back - 2], len(shape) + back) for back in backs]
+        with own_work():
+            return split(op, self.args, axes, lambda steps: fits(*first_piece(self.args, axes, steps)))
+
+
+@value_rule(
+    "pivots",
+    "linalg_lu_solve linalg_lu_solve.out",
+    "pivots",
+    keeps_its_wait=True,
+    calls="gather scatter solve",
+    behind=large_lu_solve,
+)
 def lu_solve(LU: Tensor, pivots: Tensor, B: Tensor, **options: Any) -> Iterator[Condition]:
     if B.numel():
         yield from _lu_pivots(LU, pivots)

@@ -82,7 +82,24 @@ class rms_norm(_Norm):
 
 @reroutes("softmax", "_softmax _log_softmax", escapes_in_graphs=True)
 class softmax(AlongOneDim):
-    """`softmax`, `log_softmax`: split along the other dimensions."""
+    """`softmax`, `log_softmax`: split along the other dimensions, or with one column of padding."""
+
+    @staticmethod
+    def key_of(input: Tensor, dim: int, *_: Any) -> Hashable:
+        return input.shape, input.dtype, dim
+
+    @property
+    def odd_float64_width(self) -> int:
+        """0 unless the rows are the innermost, and every second one starts between two vector loads."""
+        if self.input.dtype != torch.float64 or not self.is_valid():
+            return 0
+        width, *inner = self.input.shape[self.dim :]
+        return width if width % 2 and width < 1024 and math.prod(inner) == 1 and self.elements > width else 0
+
+    def rearranged(self, op: Callable[..., Any]) -> Any:
+        column = torch.full_like(self.input.narrow(self.dim, 0, 1), -math.inf)
+        padded = op(torch.cat([self.input, column], self.dim), *self.args[1:])
+        return padded.narrow(self.dim, 0, self.input.size(self.dim)).clone(memory_format=torch.contiguous_format)
 
 
 @reroutes("cumsum", "cumsum", escapes_in_graphs=True)
