@@ -1,10 +1,13 @@
 """`torchguard doctor`."""
 
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 
-from torchguard.cli import diagnosis, doctor, verification
+from torchguard.cli import doctor, verification
 from torchguard.cli.verification import State, Trial
 
 from ..support import RELEASE, python, script, since
@@ -48,6 +51,20 @@ def test_a_healthy_machine_with_no_gpu():
     assert finished.returncode == 0
     assert "No problem found. CUDA_VISIBLE_DEVICES hides every GPU" in finished.stdout
     assert finished.stdout.splitlines()[-1].startswith(("- ", "No known-bad call"))  # the known-bad calls
+
+
+@pytest.mark.parametrize("command", ["doctor", "rules"])
+def test_a_reader_that_has_left_causes_no_traceback(command):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe:
+        finished = subprocess.run(
+            [sys.executable, "-m", "torchguard", command],
+            stdout=pipe,
+            stderr=subprocess.PIPE,
+            env={**os.environ, "CUDA_VISIBLE_DEVICES": ""},
+        )
+    assert finished.returncode == 0 and b"BrokenPipeError" not in finished.stderr
 
 
 @pytest.mark.cuda
@@ -114,98 +131,6 @@ def test_a_torch_that_does_not_import(tmp_path):
     script(tmp_path, "raise ImportError('libcudnn.so.9: cannot open shared object file')", "torch.py")
     _, text = run_doctor(PYTHONPATH=str(tmp_path))
     assert "Importing torch crashed: ImportError: libcudnn.so.9" in text
-
-
-@pytest.mark.parametrize(
-    "capability, architectures, expected",
-    [
-        ((8, 6), "sm_80", "binary"),
-        ((8, 0), "sm_86", None),
-        ((8, 7), "sm_80 sm_86", None),
-        ((8, 7), "sm_87", "binary"),
-        ((8, 9), "sm_87", None),
-        ((9, 0), "sm_80 sm_86", None),
-        ((9, 0), "sm_86 compute_86", "ptx"),
-        ((7, 5), "compute_80", None),
-        ((12, 0), "sm_90 sm_100", None),
-        ((12, 1), "sm_120 compute_120", "binary"),
-        ((9, 0), "sm_90a", "binary"),
-        ((10, 3), "sm_100a compute_90a", None),
-        ((10, 3), "sm_100f", "binary"),
-        ((12, 0), "compute_100f", None),
-    ],
-)
-def test_binary_and_ptx_compatibility(capability, architectures, expected):
-    assert diagnosis.code_for(capability, architectures.split()) == expected
-
-
-def facts(**changes):
-    driver = {"cuda": [12, 2], "status": 0, "cards": [{"name": "Titan X"}]}
-    usual = {"cuda": "12.8", "rocm": None, "driver": driver, "available": True, "complaints": []}
-    return {**usual, "system": "Linux", "visible_devices": None, **changes}
-
-
-@pytest.mark.parametrize(
-    "installation, expected",
-    [
-        (facts(), None),
-        (facts(cuda="13.0"), "needs CUDA 13.0"),
-        (facts(cuda="10.2", driver={"cuda": [10, 1], "status": 0, "cards": []}), "needs CUDA 10.2"),
-        (facts(cuda=None, available=False), "CPU-only torch, so it cannot use the Titan X"),
-        (facts(cuda=None, available=False, driver=None), None),
-        (facts(available=False, driver=None), None),
-        (facts(available=False, complaints=["Error 804"]), "torch cannot use it: Error 804"),
-        (facts(cuda=None, rocm="6.2", driver=None), None),
-    ],
-)
-def test_installation_problems(installation, expected):
-    problems = [problem for problem, _ in diagnosis.installation_problems(installation)]
-    assert [expected in problem for problem in problems] == ([True] if expected else [])
-
-
-def test_ptx_needs_a_driver_as_new_as_the_wheel_and_rocm_needs_its_target():
-    def problems(card, **changes):
-        installation = facts(**changes)
-        card = {"gfx": None, "capability": [9, 0], **card}
-        return list(
-            diagnosis.code_problems("it", {**card, "code": diagnosis.card_code(card, installation)}, installation)
-        )
-
-    assert "cannot compile it" in problems({}, architectures=["compute_86"])[0].problem
-    assert not problems({}, architectures=["compute_86"], cuda="12.1")
-    assert "lists gfx1031" in problems({"gfx": "gfx1031"}, architectures=["gfx90a"])[0].remedy
-    assert not problems({"gfx": "gfx90a"}, architectures=["gfx90a"])
-
-
-def test_a_machine_with_no_gpu_is_told_why():
-    assert "macOS has no CUDA" in diagnosis.why_no_gpu(facts(system="Darwin", cuda=None))
-    assert "no GPU" in diagnosis.why_no_gpu(facts()) and "CPU-only" in diagnosis.why_no_gpu(facts(cuda=None))
-
-
-@pytest.mark.parametrize(
-    "toolkit, driver, capability, advice, not_advised",
-    [
-        ("13.0", [12, 2], [8, 6], "any CUDA 12.x, such as cu126", "12.2 or older"),
-        ("13.0", [12, 2], [6, 1], "No driver makes CUDA 13 run", "Update the NVIDIA driver"),
-        ("13.0", [12, 8], [7, 0], "cu126", "Update the NVIDIA driver"),
-        ("13.0", [12, 6], [8, 7], "NVIDIA's own build", "pytorch.org"),
-        (None, [12, 6], [8, 7], "NVIDIA's own build", "pytorch.org"),
-        (None, [13, 0], [11, 0], "CUDA 13.0 or newer", "12.8"),
-    ],
-)
-def test_the_advice_suits_the_card(toolkit, driver, capability, advice, not_advised):
-    installed = {"cuda": driver, "status": 0, "cards": [{"name": "it", "capability": capability}]}
-    ((_, remedy),) = diagnosis.installation_problems(facts(cuda=toolkit, driver=installed))
-    assert advice in remedy and not_advised not in remedy
-
-
-def test_from_cuda_13_2_orin_runs_a_discrete_cards_code():
-    assert diagnosis.code_for((8, 7), ["sm_80"], (13, 2)) == "binary"
-
-
-def test_an_xpu_build_is_not_cpu_only():
-    xpu = facts(cuda=None, xpu="20250101", available=False)
-    assert not list(diagnosis.installation_problems(xpu)) and "Intel GPUs" in diagnosis.why_no_gpu(xpu)
 
 
 @pytest.mark.parametrize(

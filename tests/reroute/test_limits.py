@@ -83,6 +83,8 @@ BOUNDARIES = [
     ("cummax", {**SCAN, "is_along_last": True}, "elements", 2**31 - 1, [cuda("2.4"), cuda("2.16")], []),
     ("cummax", {**SCAN, "is_along_last": False}, "last_start", 2**32 - 1, [cuda("2.4"), cuda("2.16")], []),
     ("layer_norm", NORM, "rows", 65536, [cuda("2.8"), cuda("2.14.1")], [cuda("2.7"), cuda("2.15")]),
+    ("layer_norm", {"elements": 0, "width": 3}, "rows", 2**23 - 1, [rocm("2.12")], [rocm("2.14"), cuda("2.12")]),
+    ("layer_norm", {"elements": 0, "width": 4}, "rows", 2**23 - 1, [], [rocm("2.12")]),
     ("arange", {}, "elements", 2**32, [cuda("2.14.1")], [cuda("2.15")]),
     ("grid_sample", {"cudnn_version": 8902}, "batch", 65535, [cuda("1.5"), cuda("2.3")], [rocm("2.3")]),
     ("grid_sample", {"cudnn_version": 91900}, "batch", 65535, [], [cuda("2.10"), cuda("2.11")]),
@@ -149,7 +151,7 @@ def test_a_graph_cannot_reach_a_silently_wrong_kernel_unseen(row):
     from torchguard.runtime.internals.dispatch import find_op
 
     def sees_it(rule):
-        if rule.escapes_in_graphs and row.measure == "elements":
+        if rule.escapes_in_graphs and row.measure in ("elements", "rows"):
             return True
         if row.backward:
             return rule.sizes.is_backward_kernel

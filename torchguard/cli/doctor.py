@@ -8,11 +8,12 @@ import subprocess
 import sys
 from typing import Any, Iterator, NamedTuple
 
-from ..reroute import limits, table
-from ..runtime.releases import dotted, parse_build
+from ..reroute import limits, table, uncovered
+from ..runtime.releases import dotted, parse_build, parse_release
 from ..state.flags import RUN_VARIABLE
 from . import diagnosis, examination
 from .diagnosis import Facts, Problem
+from .output import say
 from .verification import Verdict, verify
 
 _SLOWEST_IMPORT_SECONDS = 120
@@ -60,6 +61,15 @@ def _rows(facts: Facts) -> list[limits.Limit]:
     return limits.applying(table.LIMITS, build) if build else []
 
 
+def _not_covered(facts: Facts) -> list[Facts]:
+    built_for = {uncovered.CUDA: "cuda", uncovered.ROCM: "rocm", uncovered.MPS: "mps", uncovered.XPU: "xpu"}
+    devices = [device for device, fact in built_for.items() if facts.get(fact)]
+    entries = uncovered.applying(parse_release(facts["torch"]), devices) if devices else []
+    return [
+        {"call": entry.call, "result": entry.happens, "advice": entry.advice, "link": entry.link} for entry in entries
+    ]
+
+
 def examine(timeout: float) -> Facts:
     outcome = _examine(max(timeout, _SLOWEST_IMPORT_SECONDS))
     facts: Facts = {"torch": None, "cuda": None, "rocm": None, "driver": None, "architectures": [], "cards": []}
@@ -90,6 +100,7 @@ def examine(timeout: float) -> Facts:
         "problems": [problem._asdict() for problem in problems],
         "verdict": verdict,
         "known_bad": known_bad,
+        "not_covered": _not_covered(facts),
     }
 
 
@@ -116,6 +127,10 @@ def _lines(result: Facts) -> Iterator[str]:
     yield f"\n{result['verdict']}"
     for problem in result["problems"]:
         yield f"- {problem['problem']}\n  {problem['remedy']}"
+    yield from _known_bad_lines(result)
+
+
+def _known_bad_lines(result: Facts) -> Iterator[str]:
     if result.get("verified"):
         yield "\nKnown-bad calls, tried on card 0:"
         for call in result["verified"]:
@@ -127,8 +142,13 @@ def _lines(result: Facts) -> Iterator[str]:
     elif result["known_bad"]:
         yield "\nGPU calls that this torch gets wrong, and that torchguard reroutes:"
         yield from (f"- {call['call']}: {call['condition']}" for call in result["known_bad"])
+    elif result.get("mps") or result.get("xpu"):
+        yield "\ntorchguard has no fallbacks on MPS and XPU, and its checks have never been tried there."
     elif result["torch"]:
         yield "\nNo known-bad call applies to this torch."
+    if result["not_covered"]:
+        yield "\nGPU calls that this torch is reported to get wrong, and that torchguard does not reroute:"
+        yield from (f"- {call['call']}. {call['result']} {call['advice']}" for call in result["not_covered"])
 
 
 def doctor(as_json: bool, timeout: float, verifies: bool = False) -> int:
@@ -136,6 +156,6 @@ def doctor(as_json: bool, timeout: float, verifies: bool = False) -> int:
     if verifies:
         can_verify = result["cards"] and not result["problems"]
         result["verified"] = verify(_rows(result), result["cards"][0]["free_gib"], timeout) if can_verify else []
-    print(json.dumps(result, indent=2) if as_json else "\n".join(_lines(result)))
+    say(json.dumps(result, indent=2) if as_json else "\n".join(_lines(result)))
     is_still_wrong = any(row["verdict"] == Verdict.STILL_WRONG.value for row in result.get("verified", ()))
     return 1 if result["problems"] or is_still_wrong else 0

@@ -31,6 +31,7 @@ def _installation() -> None:
 
     _emit(torch=str(torch.__version__), cuda=torch.version.cuda, rocm=getattr(torch.version, "hip", None))
     _emit(xpu=getattr(torch.version, "xpu", None))
+    _emit(mps=hasattr(torch.backends, "mps") and torch.backends.mps.is_built())
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         available = torch.cuda.is_available()

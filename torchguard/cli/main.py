@@ -10,6 +10,7 @@ from typing import Sequence
 from ..state.flags import RunOptions
 from ..version import __version__
 from . import reporting, run
+from .output import say
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -98,7 +99,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if options.command == "rules":
         from .rule_list import rule_list
 
-        print(rule_list())
+        say(rule_list())
         return 0
     from .doctor import doctor
 

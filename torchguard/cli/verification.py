@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Sequence
 
 from ..reroute.limits import Example, Limit
 from ..state.flags import RUN_VARIABLE
+from .output import say
 
 _LANES = 4
 _CONTEXT_GIB = 1
@@ -126,7 +127,7 @@ def verify(limits: Sequence[Limit], free_gib: float, timeout: float) -> list[dic
                     room.notify_all()
             verdict, detail = verdict_on(**sides)
         done.append(limit)
-        print(f"[{len(done)}/{len(limits)}] {limit.call}: {verdict.value}", file=sys.stderr, flush=True)
+        say(f"[{len(done)}/{len(limits)}] {limit.call}: {verdict.value}", sys.stderr)
         trials = {
             name: [{"state": trial.state.value, "detail": trial.detail} for trial in sides[name]] for name in sides
         }

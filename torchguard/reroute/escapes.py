@@ -43,7 +43,7 @@ def _watch(rule: LimitRule, rows: Sequence[Limit], op_path: str, args: Args, kwa
 
 def _exceeded(rule: LimitRule, rows: Sequence[Limit], args: Args, kwargs: Options) -> Limit | None:
     outline: Any = _outline_in_this_call(args[0])
-    # All these rows measure the elements.
+    # No measure of these rows exceeds the count of elements.
     if math.prod(outline.shape) < min(row.at for row in rows) or not _will_run_torchs_kernel():
         return None
     sizes = rule.sizes(outline, *args[1:], **kwargs)

@@ -14,6 +14,10 @@ ALWAYS = ((0, 0), NEVER)
 NOWHERE = (NEVER, NEVER)
 
 
+def pytorch_issue(number: int) -> str:
+    return f"https://github.com/pytorch/pytorch/issues/{number}"  # GitHub redirects to a pull request
+
+
 class Remedy(enum.Enum):
     SPLIT = "in tiles"
     CONTIGUOUS = "on a contiguous copy"

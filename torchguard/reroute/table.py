@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ..runtime.releases import Backend
 from .limits import INT32, NOWHERE, Evidence, Example, Limit, Outcome, Remedy
+from .limits import pytorch_issue as _pytorch
 
 GRID = 65536  # a launch may have one block fewer than this along y or z
 UINT32 = 2**32
@@ -14,10 +15,6 @@ CONFIRMED, REPRODUCED, REPORTED = Evidence.CONFIRMED, Evidence.REPRODUCED, Evide
 ON_2_11 = ((2, 11), (2, 12))  # the release that ran on a card
 ROCM = (Backend.ROCM,)
 BOTH = (Backend.CUDA, Backend.ROCM)  # ROCm compiles the same source, and so has its faults of arithmetic and logic
-
-
-def _pytorch(number: int) -> str:
-    return f"https://github.com/pytorch/pytorch/issues/{number}"  # GitHub redirects to a pull request
 
 
 def _source(file: str) -> str:
@@ -388,6 +385,12 @@ ROWS = (
                 established=((2, 8), (2, 15)), backends=BOTH,
             ),
         )
+    ),
+    Limit(
+        "layer_norm", "layer_norm", "2^23 rows or more, whose width is not a multiple of 4", "rows", 2**23,
+        Outcome.WRONG, _pytorch(184826), REPORTED, Example("n, 3", "F.layer_norm(x, [3])", 2**23 - 1, 2**23 + 64),
+        when=lambda s: s.width % 4 > 0, forms=("layer_norm",), fixed=(2, 14), established=((2, 10), (2, 13)),
+        backends=ROCM,
     ),
     Limit(
         "softmax", "softmax, log_softmax, and so cross_entropy, backward",

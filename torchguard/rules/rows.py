@@ -26,8 +26,12 @@ class _Norm(Sizes):
         return input.numel(), *normalized_shape
 
     @property
+    def width(self) -> int:
+        return math.prod(self.row_shape)
+
+    @property
     def rows(self) -> int:
-        return self.elements // (math.prod(self.row_shape) or 1)
+        return self.elements // (self.width or 1)
 
     @property
     def parameters(self) -> list[Tensor | None]:
@@ -43,10 +47,7 @@ class _Norm(Sizes):
     @property
     def is_narrow(self) -> bool:
         """Too narrow to occupy half of the card, so that torch sums the parameters' gradients in two steps."""
-        return (
-            math.prod(self.row_shape) // 32
-            < torch.cuda.get_device_properties(self.input.device).multi_processor_count // 2
-        )
+        return self.width // 32 < torch.cuda.get_device_properties(self.input.device).multi_processor_count // 2
 
     def is_valid(self) -> bool:
         shapes = [
@@ -65,7 +66,7 @@ class _Norm(Sizes):
             weight = torch.ones_like(bias) if weight is None else weight
             # The same values, but now whoever asks for the bias's gradient asks for the weight's too.
             rest[0] = torch.where(torch.ones_like(bias, dtype=torch.bool), weight, bias)
-        return op(self.input.flatten(-len(self.row_shape)), [math.prod(self.row_shape)], *rest).view(self.input.shape)
+        return op(self.input.flatten(-len(self.row_shape)), [self.width], *rest).view(self.input.shape)
 
 
 @reroutes("layer_norm", "layer_norm", escapes_in_graphs=True)
