@@ -128,11 +128,8 @@ def code_problems(label: str, card: Facts, facts: Facts) -> Iterator[Problem]:
     capability, built_for = tuple(card["capability"]), ", ".join(facts["architectures"])
     supported = tuple((facts.get("driver") or {}).get("cuda") or ())
     if card["code"] is None and built_for:
-        remedy = (
-            f"Install a ROCm build that lists {card['gfx']} ({_GET_TORCH})."
-            if card["gfx"]
-            else _wheel_for(capability, facts)
-        )
+        for_amd = f"Install a ROCm build that lists {card['gfx']} ({_GET_TORCH})."
+        remedy = for_amd if card["gfx"] else _wheel_for(capability, facts)
         target = card["gfx"] or f"compute capability {dotted(capability)}"
         yield Problem(f"This torch has no code for {label}, of {target}. It was built for {built_for}.", remedy)
     elif card["code"] is Code.PTX and supported and supported < parse_release(facts["cuda"]):
