@@ -40,7 +40,8 @@ def test_a_package_imports_only_from_those_above_it():
 
 def test_the_state_and_the_table_of_limits_need_no_torch():
     def needs_torch(tree):
-        return any("torch" in ast.dump(node) for node in tree if isinstance(node, (ast.Import, ast.ImportFrom)))
+        imports = (ast.dump(node) for node in tree if isinstance(node, (ast.Import, ast.ImportFrom)))
+        return any("'torch" in names for names in imports)
 
     free = {str(path) for path, tree in nodes() if not needs_torch(tree)}
     assert {str(path) for path, _ in nodes() if path.parts[0] == "state"} | {
