@@ -82,6 +82,7 @@ def test_every_integer_type(name):
 def test_odd_sizes_and_shapes(device):
     with torchguard.guard():
         check_indices(ints().to(device), 0)
+        check_indices(ints(1).to(device), 2**64)
         check_indices(ints(-1).to(device), 0, ignore=-1)
         check_indices(ints(2).to(device), numpy.int64(3))
     assert refusal(check_indices, ints(0).to(device), 0).value == 0
@@ -158,6 +159,12 @@ class TestCompiled:
         with torchguard.guard(skip="check_indices"):
             compiled(ints(1, 5), 5)
         assert fresh_compiler["stats"]["unique_graphs"] == 1
+
+    def test_a_numpy_size_is_counted_and_breaks_no_graph(self, fresh_compiler):
+        compiled = torch.compile(self.doubled, backend="aot_eager", fullgraph=True)
+        with torchguard.guard() as report:
+            assert compiled(ints(1), numpy.int64(5)).tolist() == [2]
+        assert ["numpy" in reason for reason in report.unchecked] == [True]
 
     def test_a_graph_from_before_the_guard_has_no_check(self):
         graphs = []

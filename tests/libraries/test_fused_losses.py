@@ -1,11 +1,13 @@
 """trl runs for real. Liger and cut-cross-entropy need Triton, so their real packages run only as far as the launch."""
 
 import inspect
+import pickle
 import sys
 import tempfile
 
 import cut_cross_entropy
 import datasets
+import numpy
 import pytest
 import tokenizers
 import torch
@@ -161,6 +163,16 @@ def test_a_shifted_loss_never_reads_the_first_label(launches_replaced):
     assert refusal(with_cce, *tensors([77, 1, 2], [77, 3, 10]), shift=True).position == (1, 2)
 
 
+def test_options_of_other_integer_types(launches_replaced):
+    assert not passes(with_cce, *tensors([55, 77, 2]), shift=1, ignore_index=numpy.int64(77)).unchecked
+
+
+def test_a_function_that_was_imported_earlier_can_still_be_pickled():
+    function = cut_cross_entropy.cce.cce_linear_cross_entropy
+    torchguard.enable()
+    assert pickle.loads(pickle.dumps(function)) is function
+
+
 def test_trls_kernel_for_logits(launches_replaced):
     select, logits = logprob_entropy.selective_log_softmax_and_entropy, torch.zeros(2, 3, 10)
     labels = torch.tensor([[0, 1, -100], [2, 10, 3]])
@@ -184,9 +196,10 @@ def test_a_signature_that_is_not_known_runs_unchecked_and_is_counted(monkeypatch
     def sharded(e, c, targets, ignore_index=-100, shift=False, vocab_parallel_options=None):
         return "ran"
 
-    monkeypatch.setattr(cut_cross_entropy.cce, "cce_linear_cross_entropy", sharded)
+    caller = sys.modules["cut_cross_entropy.linear_cross_entropy"]
+    monkeypatch.setattr(caller, "cce_linear_cross_entropy", sharded)
     with torchguard.guard() as report:
-        assert [cut_cross_entropy.cce.cce_linear_cross_entropy(*tensors(77)) for _ in range(2)] == ["ran"] * 2
+        assert [caller.cce_linear_cross_entropy(*tensors(77)) for _ in range(2)] == ["ran"] * 2
     torchguard.uninstall()
     ((reason, count),) = report.unchecked.items()
     assert "cut_cross_entropy.cce.cce_linear_cross_entropy" in reason and count == 2
@@ -204,9 +217,8 @@ def test_compiled(backend, monkeypatch, fresh_compiler):
 
     monkeypatch.setattr(cut_cross_entropy.cce, "linear_cross_entropy_apply", in_plain_torch)
     monkeypatch.setattr(cut_cross_entropy.cce, "_build_flat_valids", lambda *_: None)  # which would break the graph
-    compiled = torch.compile(
-        lambda *tensors: cut_cross_entropy.cce.cce_linear_cross_entropy(*tensors), backend=backend, fullgraph=True
-    )
+    caller = sys.modules["cut_cross_entropy.linear_cross_entropy"]
+    compiled = torch.compile(lambda *args: caller.cce_linear_cross_entropy(*args), backend=backend, fullgraph=True)
     assert refusal(compiled, *tensors(0, 10)).position == (1,)
     with torchguard.guard():
         assert torch.allclose(compiled(*tensors(0, 9)), with_cce(*tensors(0, 9)))

@@ -107,7 +107,19 @@ def test_fx(run):
 def test_jit_trace(run):
     traced = torch.jit.trace(Lookup(), (run.randn(5, 2), run.ids(5, 3)))
     torch.jit.save(traced, io.BytesIO())
-    return [node.kind() for node in traced.inlined_graph.nodes()]
+    graph = traced.inlined_graph  # on old torch, its nodes do not keep it alive
+    return [node.kind() for node in graph.nodes()]
+
+
+@correct_program(since=(2, 4), devices=CPU)
+def test_a_traced_size_for_constant_values(run):
+    ids = run.ids(5, 3)
+
+    def check(table):
+        torchguard.check_indices(ids, table.shape[0])
+        return table * 2
+
+    return torch.fx.symbolic_trace(check)(run.randn(5, 2))
 
 
 @correct_program(since=(2, 4), devices=CPU, may_crash=True)

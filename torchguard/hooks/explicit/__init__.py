@@ -14,9 +14,12 @@ from ...runtime import internals
 from ...runtime.calls import current_policy
 from ...runtime.installed import HAS_DISPATCHER_HOOKS
 from ...runtime.tensors import holds_integers
+from ...state import policy
 from .serving import is_compiling_for_this_process, serve
 
 _SymInt: Any = getattr(torch, "SymInt", int)
+_Proxy: Any = getattr(getattr(torch, "fx", None), "Proxy", ())  # stands for any value while torch.fx traces
+_NUMPY_IN_A_GRAPH = "check_indices in compiled code, where size or ignore is a numpy number and not an int"
 _state = SimpleNamespace(is_installed=False)
 
 
@@ -31,9 +34,12 @@ def remove() -> None:
 def check_indices(values: Any, size: Any, ignore: Any, name: Any) -> None:
     if not is_due(assertions.check_indices.name):
         return
+    if _is_traced_by_dynamo() and (_may_be_numpys(size) or _may_be_numpys(ignore)):
+        count_unchecked(_NUMPY_IN_A_GRAPH)  # Dynamo takes numpy's numbers for arrays, and `int` would break the graph
+        return
+    if any(isinstance(value, _Proxy) for value in (values, size, ignore)):
+        return
     if not isinstance(values, torch.Tensor):
-        if hasattr(type(values), "__torch_function__"):  # it stands for a tensor, as a proxy of torch.fx does
-            return
         raise TypeError(f"check_indices: values must be a tensor of integers, not {type(values).__name__}")
     if not holds_integers(values):
         raise TypeError(f"check_indices: values must be a tensor of integers, not of {values.dtype}")
@@ -44,6 +50,10 @@ def check_indices(values: Any, size: Any, ignore: Any, name: Any) -> None:
     if not isinstance(name, str):
         raise TypeError(f"check_indices: name must be a str, not {type(name).__name__}")
     ask(assertions.check_indices, values, size, None if ignore is None else _whole_number("ignore", ignore), name)
+
+
+def _may_be_numpys(value: Any) -> bool:
+    return value is not None and not isinstance(value, (int, _SymInt, float, str, torch.Tensor))
 
 
 def _whole_number(argument: str, value: Any) -> Any:
@@ -65,6 +75,12 @@ def is_due(rule_name: str) -> bool:
         return True
     active = current_policy()
     return active is not None and rule_name not in active.skip and not internals.modes.is_tracing()
+
+
+@internals.dynamo.run_while_tracing
+def count_unchecked(reason: str) -> bool:
+    policy.enclosing().tell_unchecked(reason)
+    return True  # Dynamo takes the result for a constant
 
 
 def ask(rule: ExplicitRule, *args: Any) -> None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import inspect
+import numbers
+import sys
 import weakref
 from types import ModuleType
 from typing import Any, Callable, NamedTuple
@@ -13,11 +15,10 @@ import wrapt
 
 from ...checks.explicit_rule import LibraryFunction
 from ...rules.fused_losses import LIBRARIES
-from ...runtime import internals
 from ...runtime.calls import Args, Options
 from ...runtime.patching import Patches
 from ...state import policy
-from . import ask, is_due
+from . import ask, count_unchecked, is_due
 
 Function = Callable[..., Any]
 
@@ -38,6 +39,8 @@ def install(module: ModuleType, active: policy.Policy) -> None:
     for (home, path), entry in _PLACES.items():
         if module.__name__ not in (home, entry.imported_by):
             continue
+        if module.__name__ == home and hasattr(sys.modules.get(entry.imported_by), path):
+            continue  # the program may hold the original by now, and pickle finds a function by its name
         try:
             owner, name, original = wrapt.resolve_path(module, path)
         except AttributeError:
@@ -77,7 +80,7 @@ def _checking(function: Function, entry: LibraryFunction, title: str) -> Functio
             if arguments:
                 ask(rule, *arguments)
             else:
-                _count(unknown)
+                count_unchecked(unknown)
         return function(*args, **kwargs)
 
     return checked
@@ -105,13 +108,9 @@ def _arguments(sources: list[_Source], args: Args, kwargs: Options) -> list[Any]
     values = []
     for source in sources:
         value = args[source.position] if 0 <= source.position < len(args) else kwargs.get(source.name, source.default)
+        if isinstance(value, numbers.Integral):
+            value = bool(value) if isinstance(source.default, bool) else int(value)
         if not isinstance(value, source.types):
             return []
         values.append(value)
     return values
-
-
-@internals.dynamo.run_while_tracing
-def _count(reason: str) -> bool:
-    policy.enclosing().tell_unchecked(reason)
-    return True  # Dynamo takes the result for a constant
