@@ -76,6 +76,19 @@ def test_attention_with_keys_that_all_heads_share(options, expected, is_rerouted
     assert is_rerouted("expanded over the heads", lambda: with_shared_keys(**options)) == expected
 
 
+def test_long_keys_are_copied_for_a_few_heads_at_a_time(is_rerouted, stand_in):
+    query, key = empty(2, 32, 65, 64), empty(2, 1, 2**18, 64).expand(2, 32, -1, -1)
+    mask = empty(65, 2**18)
+    with stand_in.measure() as used:
+        assert is_rerouted("expanded over the heads", lambda: attend(query, key, key, mask))
+    assert used.peak_bytes < key.numel() * key.element_size() / 8
+
+
+def test_causal_attention_with_dropout_is_split_down_to_one_long_head(is_rerouted):
+    x = empty(1, 4, 50000, 8, requires_grad=True)
+    assert is_rerouted("dropout, and batch", lambda: attend(x, x, x, dropout_p=0.1, is_causal=True))
+
+
 def test_the_kernel_that_compiled_code_calls_gets_the_copy_too(is_rerouted):
     import torch._dynamo.backends.debugging
 
@@ -129,6 +142,15 @@ def test_attention_with_dropout(batch, heads, length, dropout_p, expected, is_re
 )
 def test_float64_softmax(shape, dim, dtype, expected, is_rerouted):
     assert is_rerouted("most odd widths", lambda: empty(shape, dtype=dtype).softmax(dim)) == expected
+
+
+def test_padding_leaves_the_gradient_contiguous(is_rerouted):
+    x, strides = empty(4, 513, dtype=torch.float64, requires_grad=True), []
+
+    def call():
+        strides.append(torch.autograd.grad(x.softmax(1), x, torch.empty_like(x))[0].stride())
+
+    assert is_rerouted("most odd widths", call) and strides == [(513, 1)]
 
 
 def test_padding_keeps_what_softmax_does_with_infinities(is_rerouted, gpu_values):

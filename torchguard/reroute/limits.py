@@ -85,6 +85,7 @@ class Limit:
     established: tuple[Release, Release] = ALWAYS  # from, and before. Only there may strict mode refuse the call.
     backends: tuple[Backend, ...] = (Backend.CUDA,)
     toolkit_fixed: Release = NEVER
+    is_exact: bool = False  # the measure is the kernel's own arithmetic, so a piece may come right up to it
     fails_with: str | None = None  # the boundary is unclear, so the call is tried, and this error brings the remedy
 
     @property
@@ -95,7 +96,7 @@ class Limit:
     @property
     def piece_size(self) -> float:
         """Pieces keep clear of a boundary that is vague, or that depends on how a kernel counts elements."""
-        return self.at / 2 if self.at >= INT32 or not self.is_certain else self.at
+        return self.at / 2 if (self.at >= INT32 or not self.is_certain) and not self.is_exact else self.at
 
     def is_exceeded(self, sizes: Any, by_a_piece: bool = False) -> bool:
         if getattr(sizes, self.measure) < (self.piece_size if by_a_piece else self.at):

@@ -210,6 +210,7 @@ ATTENTION = (
         UINT32, Outcome.WRONG_GRADIENT, _pytorch(192138), REPORTED,
         Example("n, 1, 4096, 8", "x + dropout_mismatch(x)", 200, 300, gib=2),
         when=lambda s: s.is_efficient, backward=True, since=(2, 1), fixed=(2, 14), established=((2, 8), (2, 14)),
+        is_exact=True,
     ),
     Limit(
         "attention", f"{_ATTENTION}, memory-efficient",

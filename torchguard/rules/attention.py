@@ -11,12 +11,13 @@ from torch import Tensor
 
 from ..reroute.limit_rule import reroutes
 from ..reroute.sizes import Sizes
-from ..reroute.split import Axis
+from ..reroute.split import Axis, split
 from ..runtime import internals
 from ..runtime.tensors import compact, needs_grad
 
 _FLASH, _EFFICIENT, _CUDNN = 1, 2, 3  # as in SDPBackend
 _ALIGNED = 8  # elements
+_LARGEST_COPY = 2**26  # elements, unless the keys of one head are more
 
 
 def _is_passed_as_it_is(mask: Tensor) -> bool:
@@ -66,7 +67,7 @@ class _Attention(Sizes):
     @property
     def mask_plane(self) -> int:
         """How far one head's mask extends in memory, which for a slice is further than its size."""
-        if self.mask is None or self.mask.dim() < 2:
+        if self.mask is None or self.mask.dim() < 2 or self.mask.size(-2) == 1:
             return 0
         rows, keys = self.mask.shape[-2:]
         return rows * (self.mask.stride(-2) if _is_passed_as_it_is(self.mask) else -(-keys // _ALIGNED) * _ALIGNED)
@@ -99,8 +100,14 @@ class _Attention(Sizes):
         return self.is_causal and keys > queries
 
     def rearranged(self, op: Callable[..., Any]) -> Any:
-        query, key, *rest = self.args
-        return op(query, key.clone(memory_format=torch.contiguous_format), *rest)
+        """A few heads at a time, since long keys may be shared just because a copy for each head would not fit."""
+
+        def on_a_copy(query: Tensor, key: Tensor, *rest: Any) -> Any:
+            return op(query, key.clone(memory_format=torch.contiguous_format), *rest)
+
+        by_heads = [axis for axis in self.axes() if axis.input_dims[0] in (1, -3)]
+        most_heads = _LARGEST_COPY * self.key.size(-3) // self.key.numel()
+        return split(on_a_copy, self.args, by_heads, lambda steps: steps[0] <= most_heads)
 
     drops_out = property(lambda self: self.dropout_p > 0)
     is_flash = property(lambda self: self.kernel == _FLASH)

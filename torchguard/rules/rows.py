@@ -8,6 +8,7 @@ from typing import Any, Callable, Hashable, Sequence
 import torch
 from torch import Tensor
 
+from ..reroute import layout
 from ..reroute.limit_rule import reroutes
 from ..reroute.sizes import AlongOneDim, Sizes
 from ..reroute.split import Axis
@@ -99,7 +100,10 @@ class softmax(AlongOneDim):
 
     def rearranged(self, op: Callable[..., Any]) -> Any:
         column = torch.full_like(self.input.narrow(self.dim, 0, 1), -math.inf)
-        padded = op(torch.cat([self.input, column], self.dim), *self.args[1:])
+        rows = self.input.view_as(self.input)
+        if rows.requires_grad:
+            rows.register_hook(layout.contiguous)  # `cat` hands back a view, with the padded rows' strides
+        padded = op(torch.cat([rows, column], self.dim), *self.args[1:])
         return padded.narrow(self.dim, 0, self.input.size(self.dim)).clone(memory_format=torch.contiguous_format)
 
 
