@@ -165,7 +165,8 @@ def test_no_piece_reaches_past_the_limit(name, shrink, monkeypatch):
 @pytest.mark.skipif(not ON_STAND_IN, reason="it needs much memory")
 def test_the_channels_of_one_huge_channels_last_image_are_copied():
     image = torch.empty(1, 64, 6400, 6400, device="cuda", dtype=torch.bfloat16, memory_format=torch.channels_last)
-    with torchguard.guard() as report, torch.profiler.profile() as profile:
+    on_the_host = [torch.profiler.ProfilerActivity.CPU]
+    with torchguard.guard() as report, torch.profiler.profile(activities=on_the_host) as profile:
         pooled = F.adaptive_avg_pool2d(image, 32)
     assert report.fallbacks and pooled.is_contiguous(memory_format=torch.channels_last)
     names = [event.name for event in profile.events()]
