@@ -38,7 +38,7 @@ def assemble(
         requirement=requirement,
         survey=survey,
         position=unravel(ravel(survey.position, shape), passed_shape) if survey else (),
-        size=shape.numel(),
+        shape=tuple(passed_shape),
         tensor=described,
         has_subject=has_subject,
         origin=origin,

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import re
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Sequence
 
 from ..runtime.origin import Origin
 from ..runtime.tensors import Outline, Shape
@@ -51,13 +51,28 @@ class Survey:
         return sorted(self.distinct) if len(self.distinct) <= FEW and not self.not_finite else []
 
 
+def merged(surveys: Sequence[Survey]) -> Survey:
+    """As if of one tensor, which begins with the first."""
+    total = replace(surveys[0], distinct=set(surveys[0].distinct)) if surveys else Survey()
+    for survey in surveys[1:]:
+        total.count = (total.count or 0) + (survey.count or 0)
+        total.not_finite += survey.not_finite
+        total.valid += survey.valid
+        total.ignored += survey.ignored
+        total.distinct |= survey.distinct
+        total.least, total.most = min(total.least, survey.least), max(total.most, survey.most)
+        total.least_valid = min(total.least_valid, survey.least_valid)
+        total.most_valid = max(total.most_valid, survey.most_valid)
+    return total
+
+
 @dataclass(eq=False, repr=False)
 class Finding:
     op: str
     requirement: Requirement
     survey: Survey | None  # None if the values could not be read a second time
     position: Shape  # in the argument as it was passed, which the op may have reshaped
-    size: int  # how many values there are
+    shape: Shape  # of that argument
     tensor: Outline  # the one that sets the range or, without `has_subject`, the argument
     has_subject: bool
     origin: Origin
@@ -66,6 +81,11 @@ class Finding:
     samples: tuple[int, ...] = ()
     facts: list[Fact] = field(default_factory=list)  # from the instruments
     advice: str | None = None  # from an instrument that knows better than a hint
+
+    @property
+    def size(self) -> int:
+        """How many values there are."""
+        return math.prod(self.shape)
 
     def line_mentions(self, pattern: str) -> bool:
         """In the nearest line outside torch."""
@@ -81,3 +101,21 @@ class Finding:
             return self.requirement.kind in (Kind.LABEL, Kind.FUSED_LABEL, Kind.CLASS)
         is_along_classes = self.requirement.dim == self.tensor.dim() - 1 > 0
         return is_along_classes and self.line_mentions("label|target|class|one_?hot")
+
+    @property
+    def concerns_edges(self) -> bool:
+        in_a_library = self.came_through("torch_geometric") or self.came_through("dgl/")
+        return in_a_library or self.line_mentions(r"(?i)(?<![a-z])(edges?|nodes?|adj)(?![a-z])")
+
+    @property
+    def concerns_positions(self) -> bool:
+        """Whether the values count up past the end of a table, or the table is named for positions."""
+        kind, size = self.requirement.kind, self.requirement.high + 1
+        if self.survey is None or not self.survey.least >= size or kind not in (Kind.ID, Kind.INDEX):
+            return False
+        run = self.survey.run_up
+        counts_past_the_end = len(run) > 2 and run == list(range(int(size) + 1 - len(run), int(size) + 1))
+        if kind is Kind.INDEX:
+            return counts_past_the_end and self.line_mentions(r"(?i)(?<![a-z])pos(itions?)?(?![a-z])")
+        name = self.module.path.rpartition(".")[2].lower() if self.module else ""
+        return counts_past_the_end or bool(re.search(r"(^|_)(wpe|pos|posemb|posembed|position\w*)($|_)", name))

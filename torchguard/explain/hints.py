@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from typing import Callable, NamedTuple
 
 from .finding import Finding, Requirement, Survey
@@ -12,8 +11,11 @@ from .non_finite import TO_FIND_THE_OP
 from .text import listing, number
 
 PADDING = {-1, -100}
+TO_FIND_ALL = "torchguard.scan(loader, step) finds all such samples in one pass."
 _UNLIKELY = 0.04  # the chance of a batch with no label 0, if the labels do start at 0
 _SMALLEST_VOCABULARY = 5000
+_MOST_STRAYS = 0.05  # as a share of the samples
+_FEWEST_OF_A_CLASS = 5
 
 
 class Clues(NamedTuple):
@@ -150,14 +152,12 @@ def _stray_labels(clues: Clues) -> str | None:
     if not clues.survey.few or clues.requirement.high == float("inf"):
         return None
     if _is_alone(clues):
-        where = "Mend it" if clues.finding.samples else "Find it in the data"
-        total = clues.finding.size
-        return f"One label in {total:,} suggests a stray sample. {where}. If more follow, check the class count."
+        return f"One label in {clues.finding.size:,} suggests a stray sample. {TO_FIND_ALL}"
     return (
         f"The only bad labels are {listing([number(value) for value in clues.survey.few])}. "
         if len(clues.survey.few) > 1
         else f"The only bad label is {clues.survey.value}. "
-    ) + f"If labels are ids with gaps, map them to 0 to {clues.size - 1}; otherwise find those samples in the data."
+    ) + f"If labels are ids with gaps, map them to 0 to {clues.size - 1}. Otherwise they are strays. {TO_FIND_ALL}"
 
 
 def _no_room_for_the_blank(clues: Clues) -> str | None:
@@ -179,15 +179,8 @@ def _labels_used_as_ids(clues: Clues) -> str | None:
     )
 
 
-def _counts_past_the_end(clues: Clues) -> bool:
-    run = clues.survey.run_up
-    return len(run) > 2 and run == list(range(clues.size + 1 - len(run), clues.size + 1))
-
-
 def _sequence_is_too_long(clues: Clues) -> str | None:
-    name = clues.module.path.rpartition(".")[2].lower() if clues.module else ""
-    holds_positions = re.search(r"(^|_)(wpe|pos|posemb|posembed|position\w*)($|_)", name)
-    if not (clues.all_too_large and (holds_positions or _counts_past_the_end(clues))):
+    if not clues.finding.concerns_positions:
         return None
     return (
         f"These look like positions: the sequence is longer than the position table ({clues.size} rows). "
@@ -213,12 +206,20 @@ def _table_is_too_small(clues: Clues) -> str | None:
     )
 
 
+def _layer_kept_another_graph(clues: Clues) -> str | None:
+    running = (
+        vars(module) for module in (reference() for reference in clues.finding.origin.modules) if module is not None
+    )
+    if not any(layer.get("cached") is True and layer.get("_cached_edge_index") is not None for layer in running):
+        return None
+    return (
+        "This layer has cached=True, so it uses the edges of the first graph that it saw, whatever you pass. "
+        "Set cached=False unless the graph never changes."
+    )
+
+
 def _edge_past_the_last_node(clues: Clues) -> str | None:
-    in_a_library = clues.finding.came_through("torch_geometric/") or clues.finding.came_through("dgl/")
-    if not (
-        clues.all_too_large
-        and (in_a_library or clues.finding.line_mentions(r"(?i)(?<![a-z])(edges?|nodes?|adj)(?![a-z])"))
-    ):
+    if not (clues.all_too_large and clues.finding.concerns_edges):
         return None
     return (
         f"If these are graph edges, one points past the last node: they need {clues.survey.most + 1} rows, and there "
@@ -316,7 +317,7 @@ _HINTS: dict[Kind, tuple[Callable[[Clues], str | None], ...]] = {
     Kind.CLASS: _LABEL_HINTS,
     Kind.ANY_CLASS: (_padding_is_not_ignored,),
     Kind.ID: (_labels_used_as_ids, _sequence_is_too_long, _vocabulary_outgrew_the_table, _table_is_too_small),
-    Kind.INDEX: (_edge_past_the_last_node, _negative_index),
+    Kind.INDEX: (_sequence_is_too_long, _layer_kept_another_graph, _edge_past_the_last_node, _negative_index),
     Kind.STATED_INDEX: (_padding_was_not_declared,),
     Kind.PREDICTION: (_not_finite, _logits_given_to_bce),
     Kind.PROBABILITY: (_not_finite, _probabilities_stored_as_bytes),
@@ -342,3 +343,39 @@ def hint(finding: Finding) -> str | None:
     if finding.requirement.kind is Kind.INDEX and finding.concerns_labels:
         fitting = _LABEL_HINTS
     return next(filter(None, (fits(clues) for fits in fitting)), None)
+
+
+def hint_for_a_dataset(finding: Finding, bad_samples: int, samples: int) -> str | None:
+    """The finding's survey covers all the bad samples. Their share tells what one batch could not."""
+    assert finding.survey is not None
+    clues = Clues(finding.requirement, finding.survey, finding.module, finding.layer, finding)
+    survey, share = finding.survey, bad_samples / samples
+    if (
+        finding.concerns_labels
+        and clues.all_too_large
+        and survey.least == clues.size
+        and bad_samples >= _FEWEST_OF_A_CLASS
+    ):
+        extra_classes = survey.most + 1 - clues.size
+        fair_share = extra_classes / (survey.most + 1)
+        if share >= min(_MOST_STRAYS, fair_share / 4) and (not survey.few or 2 * len(survey.few) > extra_classes):
+            of_all = f"{share:.1%} of the samples are too many for strays."
+            if survey.few == [clues.size] and survey.least_valid > 0 and survey.valid >= 5 * clues.size:
+                return f"{of_all} No label is 0, so they start at 1. Classes start at 0: subtract 1 from the labels."
+            special = _labels_hold_an_added_token(clues) or _detector_counts_the_background(clues)
+            return f"{of_all} " + (special or f"A class is missing: give the model {survey.most + 1} outputs or more.")
+    usual = hint(finding)
+    is_about_strays = usual is None or usual.endswith(TO_FIND_ALL)
+    if share >= _MOST_STRAYS:
+        return (
+            f"{share:.1%} of the samples are too many for strays. Map or ignore these values."
+            if is_about_strays
+            else usual
+        )
+    strays = f"{bad_samples:,} of {samples:,} are strays. Mend them, or drop them."
+    has_its_own_cause = (
+        finding.concerns_positions
+        or survey.not_finite
+        or (finding.concerns_labels and finding.size > 1 and (_mask_holds_255(clues) or _mask_was_blended(clues)))
+    )
+    return f"{strays} {usual}" if has_its_own_cause and not is_about_strays else strays

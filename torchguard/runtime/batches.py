@@ -15,7 +15,9 @@ from . import internals
 
 Path = Tuple[Any, ...]
 
+NAME_KEYS = ("id", "path", "file_name")  # by which a sample says which one it is
 MOST_VISITS = 512
+_MOST_NAMES = 4096
 _MOST_ITEMS = 128  # of one container
 _PLAIN_VALUES = {str, bytes, int, float, bool, type(None)}
 
@@ -48,6 +50,15 @@ def contents_of(batch: Any) -> Contents:
         visits_left -= len(items)
         waiting += [((*path, _name_of(key)), item) for key, item in items if not _is_plain(item)]
     return Contents(tensors, is_complete)
+
+
+def names_in(batch: Any) -> tuple[str, tuple[Any, ...]] | None:
+    """The first list of strings at the top of a batch that names its rows, after its key."""
+    for key in NAME_KEYS if type(batch) is dict else ():
+        names = batch.get(key)
+        if (type(names) is list or type(names) is tuple) and len(names) <= _MOST_NAMES:
+            return (key, tuple(names)) if all(type(name) is str for name in names) else None
+    return None
 
 
 def _stored_items(value: Any) -> Iterable[tuple[Any, Any]] | None:
@@ -97,5 +108,13 @@ def leaves(value: Any) -> list[tuple[Path, Any]]:
     return found
 
 
+class Attribute(str):
+    """In a path, a step that is taken with a dot."""
+
+
 def spelled(path: Path) -> str:
-    return "".join(f"[{json.dumps(key, ensure_ascii=False) if isinstance(key, str) else repr(key)}]" for key in path)
+    return "".join(f".{key}" if isinstance(key, Attribute) else f"[{literal(key)}]" for key in path)
+
+
+def literal(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import linecache
 import os
+import re
 import sys
 import sysconfig
 from types import FrameType
@@ -20,6 +21,7 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 _WRAPT = os.path.dirname(wrapt.__file__) + os.sep
 FUNCTIONAL = os.path.join(_TORCH, "nn", "functional.py")
 _PACKAGE_FOLDERS = (os.sep + "site-packages" + os.sep, os.sep + "dist-packages" + os.sep)
+_BY_PYG = re.compile(r"_(propagate|edge_updater)_\w{8}\.py$")  # PyG writes these for each layer, as temporary files
 
 
 class Site(NamedTuple):
@@ -51,7 +53,7 @@ USER = "user"
 
 class _Roles(Dict[str, str]):
     def __missing__(self, file: str) -> str:
-        generated = file.startswith("<eval_with_key>") or f"{os.sep}torchinductor_" in file
+        generated = file.startswith("<eval_with_key>") or f"{os.sep}torchinductor_" in file or _BY_PYG.search(file)
         if file.startswith(_OWN):
             role = OWN
         elif generated or file.startswith((_TORCH, _WRAPT)) or is_standard(file):

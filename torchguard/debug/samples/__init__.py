@@ -1,27 +1,44 @@
-"""From a bad value to the sample that holds it. `memory` keeps the last few batches, and `matching` finds it."""
+"""From a bad value to the sample that holds it.
+
+While all is well, `memory` keeps the last few batches. After a failure, `in_use` and `fields` find the field that the
+tensor came from, and `blame` proves a sample by its row or by the `experiments`, for which `reloading` loads it again.
+"""
 
 from __future__ import annotations
 
+import collections
 import functools
 import sys
 import threading
-from typing import Any, Callable
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, Callable, Tuple
 
 import torch
+from torch.utils.data import DataLoader
 
+from ...errors import InvalidInputError
 from ...explain import notes
 from ...explain.finding import Finding
 from ...explain.text import Fact
-from ...runtime import internals
+from ...runtime import device, internals, stack
 from ...runtime.patching import Patches
 from ...state import policy
 from ...state.faults import attempt
 from ...state.policy import Policy
 from ..instrument import Instrument
 from . import loading
-from .memory import BatchMemory
+from .memory import BatchMemory, plain_copy
+from .passes import is_unwatched, pass_log
+
+if TYPE_CHECKING:
+    from .failure import Failure
+
+Named = Tuple[Tuple[Any, ...], "list[Fact]"]
 
 _TASK = "remembering a batch"
+_MOST_FUTILE_LOADS = 3  # in a row, for one line. A correct program may provoke an error there, and catch it.
+
+findings: ContextVar[list[Finding] | None] = ContextVar("torchguard.findings", default=None)  # for `scan`
 
 
 class Samples(Instrument):
@@ -31,6 +48,7 @@ class Samples(Instrument):
         self._memory = BatchMemory()
         self._patches = Patches()
         self._lock = threading.Lock()
+        self._futile_loads: collections.Counter[stack.Site] = collections.Counter()
 
     def start(self, settings: Policy) -> None:
         if self._patches:  # every block comes here, and a forked child must not inherit the lock held
@@ -43,41 +61,80 @@ class Samples(Instrument):
         with self._lock:
             self._patches.undo()
             self._memory.forget()
+            self._futile_loads.clear()
 
     def explain_finding(self, finding: Finding, values: torch.Tensor | None) -> None:
-        if self._memory.is_empty() or finding.samples:
+        if (collected := findings.get()) is not None:
+            collected.append(finding)
+        if finding.samples or any(label in ("sample", "batch") for label, _ in finding.facts):
             return
-        from . import matching
+        from . import failure
 
-        batches = self._memory.recall()
-        finding.samples, facts = matching.in_words(matching.for_finding(batches, finding, values), batches)
-        if not any(label in ("sample", "batch") for label, _ in finding.facts):
-            finding.facts += facts
+        finding.samples, facts = self._name(lambda: failure.of_finding(finding, values), finding.origin.is_whole)
+        finding.facts += facts
 
-    def holding_non_finite(self, tensor: torch.Tensor) -> tuple[tuple[int, ...], list[Fact]]:
-        if self._memory.is_empty():
+    def holding_non_finite(self, tensor: torch.Tensor) -> Named:
+        from . import failure
+
+        return self._name(lambda: failure.of_non_finite(tensor), is_live=True)
+
+    def _name(self, describe: Callable[[], Failure | None], is_live: bool) -> Named:
+        """`is_live`: the code that failed is still on the stack."""
+        frames = list(stack.frames()) if is_live else []
+        fetch = internals.loaders.fetch_underway(frames)
+        if is_unwatched.get() or not (fetch or self._memory.batches()):
             return (), []
-        from . import matching
+        from . import blame, in_use, naming
 
-        batches = self._memory.recall()
-        return matching.in_words(matching.for_non_finite(batches, tensor), batches)
+        with internals.modes.unobserved():
+            failure = describe()
+            if fetch is not None:
+                facts, indices = fetch[0], plain_copy(fetch[1])
+                if failure is None or indices is None or loading.being_loaded(frames[::-1], facts.dataset):
+                    return (), []
+                return naming.in_words(blame.in_collation(failure, facts, indices), facts.dataset, indices)
+            batches, site = self._memory.batches(), stack.site()
+            used = [] if device.is_capturing() else in_use.batches_in_use(batches, frames)
+            if failure is None:
+                return naming.in_words(blame.only_the_batch(batches, used))
+            inquiry = blame.Inquiry(failure, batches, used, is_live)
+            found = inquiry.blame(may_load=self._futile_loads[site] < _MOST_FUTILE_LOADS and not device.is_capturing())
+            self._futile_loads[site] = 0 if found.culprits else self._futile_loads[site] + inquiry.has_loaded
+            if found.batch is not None:
+                found.batch.loader_pass.refused.add(found.batch.number)
+            return naming.in_words(found)
 
     def _wrap_loaders(self) -> None:
-        loaders = internals.loaders
+        loaders, never_compiled = internals.loaders, internals.dynamo.never_compiled
+        self._patches.wrap(DataLoader, "__iter__", never_compiled(self._begin))
         self._patches.wrap(loaders.ITERATOR, loaders.DRAW_INDICES, self._draw_indices)
-        self._patches.wrap(loaders.ITERATOR, "__next__", internals.dynamo.never_compiled(self._deliver))
+        self._patches.wrap(loaders.ITERATOR, "__next__", never_compiled(self._deliver))
         self._patches.wrap(loaders.FETCHER, "fetch", _fetch)
-        if sys.version_info < (3, 11):
-            self._patches.wrap(loaders.WORKER_ERROR, "__init__", _send_with_notes)
+        self._patches.wrap(loaders.WORKER_ERROR, "__init__", _send_error)
+        self._patches.wrap(loaders.WORKER_ERROR, "reraise", _receive_error)
+
+    def _begin(self, make_iterator: Callable[[], Any], loader: Any, args: Any, kwargs: Any) -> Any:
+        iterator = make_iterator()
+        if not is_unwatched.get() and isinstance(iterator, internals.loaders.ITERATOR):
+            loader_pass = attempt(lambda: self._memory.begin_pass(loader, iterator), _TASK)
+            if loader_pass is not None and (log := pass_log.get()) is not None:
+                log.begin(loader_pass, iterator)
+        return iterator
 
     def _draw_indices(self, draw: Callable[[], Any], iterator: Any, args: Any, kwargs: Any) -> Any:
         indices = draw()
-        attempt(lambda: self._memory.remember_indices(iterator, indices), _TASK)
+        if not is_unwatched.get():
+            attempt(lambda: self._memory.remember_indices(iterator, indices), _TASK)
         return indices
 
     def _deliver(self, get_next: Callable[[], Any], iterator: Any, args: Any, kwargs: Any) -> Any:
+        if is_unwatched.get():
+            return get_next()
+        if (log := pass_log.get()) is not None:
+            attempt(lambda: log.draw_on(self._memory.pass_of(iterator)), _TASK)
+        awaited = internals.loaders.number_awaited(iterator)
         data = get_next()
-        attempt(lambda: self._memory.remember_batch(iterator, data), _TASK)
+        attempt(lambda: self._memory.remember_batch(iterator, data, awaited), _TASK)
         return data
 
 
@@ -93,9 +150,19 @@ def _fetch(fetch: Callable[..., Any], fetcher: Any, args: Any, kwargs: Any) -> A
         raise
 
 
-def _send_with_notes(initialize: Callable[..., None], sent: Any, args: Any, kwargs: Any) -> None:
-    """From Python 3.11, the traceback that a worker sends has them already."""
+def _send_error(initialize: Callable[..., None], sent: Any, args: Any, kwargs: Any) -> None:
+    """A worker sends an error as its type and its traceback's text."""
     initialize(*args, **kwargs)
     error = sys.exc_info()[1]
-    if error is not None:
+    if isinstance(error, InvalidInputError):
+        sent.torchguard_samples = error.samples
+    if error is not None and sys.version_info < (3, 11):  # from then on, that text has the notes
         sent.exc_msg += "".join(f"{note}\n" for note in notes.own_notes(error))
+
+
+def _receive_error(raise_it: Callable[[], None], sent: Any, args: Any, kwargs: Any) -> None:
+    try:
+        raise_it()
+    except InvalidInputError as error:
+        error.samples = getattr(sent, "torchguard_samples", ())
+        raise

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from types import FrameType
+from typing import Any, Iterable, NamedTuple
 
 import torch
 
@@ -12,6 +13,7 @@ ITERATOR = private("torch.utils.data.dataloader._BaseDataLoaderIter", (1, 5))
 DRAW_INDICES = "_next_index"  # a method of the iterator
 FETCHER = private("torch.utils.data._utils.fetch._MapDatasetFetcher", (1, 5))
 WORKER_ERROR = private("torch._utils.ExceptionWrapper", (1, 5))  # carries an error out of a worker, as `exc_msg`
+_COLLATING = private("torch.utils.data._utils.collate", (1, 5))
 
 
 def fields_of_graph_batch(attributes: dict[str, Any]) -> Any:
@@ -23,19 +25,61 @@ def fields_of_graph_batch(attributes: dict[str, Any]) -> Any:
 class LoaderFacts(NamedTuple):
     dataset: Any
     collate: Any
-    is_map_style: bool
-    is_in_order: bool
     makes_batches: bool
+    is_map_style: bool = True
+    is_in_order: bool = True
+    has_workers: bool = False
+    worker_init: Any = None
+    start_method: Any = None  # of the workers: its name, a context, or None for the default
 
 
 def facts_of(iterator: Any) -> LoaderFacts:
+    workers = getattr(iterator, "_workers", ())
     return LoaderFacts(
         dataset=iterator._dataset,
         collate=iterator._collate_fn,
+        makes_batches=iterator._auto_collation,
         is_map_style=iterator._dataset_kind == torch.utils.data.dataloader._DatasetKind.Map,
         is_in_order=getattr(iterator, "_in_order", True),
-        makes_batches=iterator._auto_collation,
+        has_workers=iterator._num_workers > 0,
+        worker_init=getattr(iterator, "_worker_init_fn", None),
+        start_method=workers[0]._start_method if workers else None,
     )
+
+
+def facts_of_loader(loader: Any) -> LoaderFacts:
+    return LoaderFacts(
+        dataset=loader.dataset,
+        collate=loader.collate_fn,
+        makes_batches=loader.batch_sampler is not None,
+        is_map_style=not isinstance(loader.dataset, torch.utils.data.IterableDataset),
+        has_workers=loader.num_workers > 0,
+        worker_init=loader.worker_init_fn,
+        start_method=loader.multiprocessing_context,
+    )
+
+
+def fetch_underway(frames: Iterable[FrameType]) -> tuple[LoaderFacts, Any] | None:
+    """The loader and the indices, if these frames are loading or collating a batch of a map-style dataset."""
+    for frame in frames:
+        if frame.f_code.co_name == "fetch" and isinstance(fetcher := frame.f_locals.get("self"), FETCHER):
+            facts = LoaderFacts(fetcher.dataset, fetcher.collate_fn, makes_batches=fetcher.auto_collation)
+            return facts, frame.f_locals.get("possibly_batched_index")
+    return None
+
+
+def is_torchs_collate(collate: Any) -> bool:
+    return collate is _COLLATING.default_collate or collate is _COLLATING.default_convert
+
+
+def has_broken_down(error: BaseException) -> bool:
+    """Whether an iterator's error is about its workers, and not about one batch."""
+    return type(error) is RuntimeError and str(error).startswith(("DataLoader ", "Pin memory thread", "Too many open"))
+
+
+def stop_workers(iterator: Any) -> None:
+    if hasattr(iterator, "_shutdown_workers"):
+        iterator._shutdown_workers()
 
 
 def number_being_sent(iterator: Any) -> int | None:
@@ -43,8 +87,9 @@ def number_being_sent(iterator: Any) -> int | None:
     return getattr(iterator, "_send_idx", None)
 
 
-def number_last_received(iterator: Any) -> int | None:
-    return iterator._rcvd_idx - 1 if hasattr(iterator, "_send_idx") else None
+def number_awaited(iterator: Any) -> int | None:
+    """The number of the batch that is due next from the workers. None if there are no workers."""
+    return getattr(iterator, "_rcvd_idx", None)
 
 
 def batches_delivered(iterator: Any) -> int:

@@ -1,0 +1,145 @@
+"""What is asked of a sample that is loaded again alone. Each is a collate function, so that it runs in the worker."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, Sequence
+
+import torch
+from torch import Tensor
+
+from ...errors import InvalidInputError
+from ...runtime import randomness
+from ...runtime.batches import Path
+from ...runtime.internals.loaders import LoaderFacts
+from ...runtime.tensors import Shape, unravel
+from ...state.faults import unless_it_fails
+from .failure import BadValues, name_of
+from .memory import Field
+from .parts import Part, copy_of, fields_of, overwritten, own_name, parts_of, replaced
+
+_MOST_PARTS_TO_MEND = 16
+
+
+class Sighting(NamedTuple):
+    """A place in a sample."""
+
+    path: Path
+    position: Shape = ()
+    name: tuple[str, Any] | None = None  # the sample's own
+    length: int = 0
+    graph: tuple[Tensor, int] | None = None  # its edges, and its count of nodes
+
+
+def first_position(marked: Tensor) -> Shape:
+    return unravel(int(torch.nonzero(marked.reshape(-1), as_tuple=True)[0][0]), marked.shape)
+
+
+class Replay:
+    """A whole batch, with all its fields."""
+
+    def __init__(self, facts: LoaderFacts) -> None:
+        self._collate = facts.collate
+
+    def __call__(self, fetched: Any) -> list[Field]:
+        return fields_of(self._collate(copy_of(fetched)))
+
+
+class _OfOneSample:
+    def __init__(self, facts: LoaderFacts, path: Path | None) -> None:
+        self._collate, self._makes_batches, self._path = facts.collate, facts.makes_batches, path
+
+    def __call__(self, fetched: Any) -> Sighting | None:
+        is_listed = self._makes_batches and isinstance(fetched, list)
+        if is_listed and len(fetched) != 1:
+            return None  # the dataset has dropped it, or has added others
+        self._is_listed, sample = is_listed, fetched[0] if is_listed else fetched
+        sighting = self.examine(sample)
+        return sighting and sighting._replace(name=own_name(sample))
+
+    def examine(self, sample: Any) -> Sighting | None:
+        raise NotImplementedError
+
+    def collated(self, sample: Any) -> Any:
+        return self._collate([copy_of(sample)] if self._is_listed else copy_of(sample))
+
+    def field(self, sample: Any) -> Tensor | None:
+        """In a batch of this sample alone, where a tensor that was its own in a list is now the first."""
+        fields, path = {part.path: part.values for part in parts_of(self.collated(sample))}, self._path or ()
+        renumbered = [(*path[:at], 0, *path[at + 1 :]) for at, key in enumerate(path) if isinstance(key, int)]
+        return next((fields[each] for each in (path, *renumbered) if each in fields), None)
+
+
+class HoldsTheValue(_OfOneSample):
+    """The sample has to hold a bad value, and mending that in a copy has to take it out of the collated field.
+
+    That clears a sample whose padding was the fault, or whose id only happens to equal the value. With no path, the
+    collate function itself was refused, and mending the copy has to end that.
+    """
+
+    def __init__(self, facts: LoaderFacts, path: Path | None, bad: BadValues) -> None:
+        super().__init__(facts, path)
+        self._bad = bad
+
+    def examine(self, sample: Any) -> Sighting | None:
+        marked = ((part, self._bad.found_in(part.values)) for part in parts_of(sample))
+        holders = [(part, where) for part, where in marked if where.any()]
+        if not holders:
+            return None
+        with randomness.preserved():  # a collate function that masks at random has to mask the same places each time
+            before = self._count_bad(sample)
+        holders.sort(key=lambda holder: name_of(holder[0].path) != name_of(self._path or ()))
+        for part, where in holders[:_MOST_PARTS_TO_MEND] if before else ():
+            after = unless_it_fails(lambda: self._count_once_mended(sample, part, where))  # noqa: B023
+            if not isinstance(after, Exception) and after < before:
+                return Sighting(part.path, first_position(where))
+        return None
+
+    def _count_once_mended(self, sample: Any, part: Part, where: Tensor) -> int:
+        with randomness.preserved():
+            return self._count_bad(replaced(sample, part.path, overwritten(part, where, self._bad.valid_one)))
+
+    def _count_bad(self, sample: Any) -> int:
+        if self._path is not None:
+            field = self.field(sample)
+            return 0 if field is None else int(self._bad.found_in(field).sum())
+        try:
+            self.collated(sample)
+        except InvalidInputError as refusal:
+            return refusal.count or 1
+        return 0
+
+
+class Length(_OfOneSample):
+    """Of its own sequence if it has one, since a collate function may pad even a single sample."""
+
+    def examine(self, sample: Any) -> Sighting | None:
+        name = name_of(self._path or ())
+        own = [part for part in parts_of(sample) if name_of(part.path) == name and part.values.dim()]
+        if len(own) == 1:
+            return Sighting(own[0].path, length=max(own[0].values.shape[:2]))
+        field = self.field(sample)
+        return None if field is None else Sighting((), length=max(field.shape[:2], default=0))
+
+
+class Graph(_OfOneSample):
+    def examine(self, sample: Any) -> Sighting | None:
+        edges, nodes = self.field(sample), getattr(sample, "num_nodes", None)
+        if edges is None or not isinstance(nodes, int):
+            return None
+        return Sighting(self._path or (), graph=(edges.cpu().clone(), nodes))
+
+
+def past_their_own_nodes(field: Tensor, graphs: Sequence[Any], bad: BadValues) -> list[Sighting | None]:
+    """A batch of graphs renumbers their nodes. Each graph's edges have to be found in it, moved by just that much."""
+    if not all(isinstance(sighting, Sighting) and sighting.graph for sighting in graphs):
+        return []
+    found, start, offset = [], 0, 0
+    for sighting in graphs:
+        edges, nodes = sighting.graph
+        block = field[..., start : start + edges.size(-1)]
+        if block.shape != edges.shape or not torch.equal(block.long(), edges.long() + offset):
+            return []
+        is_bad = bad.found_in(block)
+        found.append(sighting._replace(position=first_position(is_bad), graph=None) if is_bad.any() else None)
+        start, offset = start + edges.size(-1), offset + nodes
+    return found if offset == bad.high + 1 else []

@@ -1,0 +1,114 @@
+"""What is known of the tensor that failed, for the search for its sample."""
+
+from __future__ import annotations
+
+import math
+import re
+import sys
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...explain.finding import Finding
+from ...explain.kinds import Kind
+from ...runtime.batches import Path
+from ...runtime.tensors import compact, ravel, widened
+
+_LARGEST_SEARCH = 1 << 26  # elements
+# With the other kinds, such as padded CTC labels, a value out of range may be harmless or is not in the tensor.
+_WHOLE_TENSORS = (
+    *(Kind.LABEL, Kind.FUSED_LABEL, Kind.CLASS, Kind.ANY_CLASS),
+    *(Kind.ID, Kind.INDEX, Kind.STATED_INDEX, Kind.PROBABILITY, Kind.PREDICTION),
+)
+
+# What the fields are called that hold such values.
+LABELS = re.compile(r"(?i)^(?!n_|num_|attention).*(label|target|class|categor|masks?$|seg)|^(y|cls|gt)$")
+IDS = re.compile(r"(?i)(^|_)ids$|token|^input")
+EDGES = re.compile(r"^edge_index$")
+INPUTS = re.compile(r"(?i)^x$|input|image|pixel|feature")
+
+
+class BadValues(NamedTuple):
+    """It goes to a worker, so it is plain data."""
+
+    low: float
+    high: float
+    ignore: int | None = None
+    only: frozenset[int] | None = None  # of those out of range, the ones that the failing tensor holds
+
+    def out_of_range(self, tensor: Tensor) -> Tensor:
+        values = tensor.cpu().double() if tensor.is_floating_point() else tensor.cpu().long()
+        is_bad = values != values
+        is_bad |= values < self.low if self.low > -math.inf else False
+        is_bad |= values > self.high if self.high < math.inf else False
+        return is_bad if self.ignore is None else is_bad & (values != self.ignore)
+
+    def found_in(self, tensor: Tensor) -> Tensor:
+        is_bad = self.out_of_range(tensor)
+        if self.only is None or not is_bad.any():
+            return is_bad
+        distinct, which = widened(tensor.cpu())[is_bad].unique(return_inverse=True)
+        is_among = torch.tensor([value in self.only for value in distinct.tolist()])
+        return torch.zeros_like(is_bad).masked_scatter_(is_bad, is_among[which])
+
+    @property
+    def valid_one(self) -> float:
+        return min(max(0, self.low), self.high)
+
+
+class Failure(NamedTuple):
+    values: Tensor  # on the host
+    known: Tensor | None  # where `values` is true, if only one value was recorded
+    bad: BadValues
+    usual_names: re.Pattern[str]
+    address: int = 0  # of the tensor itself, while it is alive
+    may_be_positions: bool = False
+
+    @property
+    def may_be_a_count(self) -> bool:
+        """Such as positions, or the targets of a contrastive loss."""
+        flat = self.values.reshape(-1)
+        return self.may_be_positions or (len(flat) > 2 and bool((flat[1:] - flat[:-1] == 1).all()))
+
+    def is_named_for_it(self, path: Path) -> bool:
+        name = name_of(path)
+        return name is not None and bool(self.usual_names.search(name))
+
+
+def name_of(path: Path) -> str | None:
+    return next((key for key in reversed(path) if isinstance(key, str)), None)
+
+
+def of_finding(finding: Finding, values: Tensor | None) -> Failure | None:
+    requirement, survey = finding.requirement, finding.survey
+    if survey is None or requirement.kind not in _WHOLE_TENSORS or finding.size > _LARGEST_SEARCH:
+        return None
+    bad, known, address = BadValues(requirement.low, requirement.high, requirement.ignore), None, 0
+    if values is None:
+        dtype = torch.float64 if isinstance(survey.value, float) else torch.int64
+        at = ravel(finding.position, finding.shape)
+        values, known = torch.zeros(finding.size, dtype=dtype), torch.zeros(finding.size, dtype=torch.bool)
+        values[at], known[at] = survey.value, True
+    else:
+        address, values = values.data_ptr() if finding.origin.is_whole else 0, compact(values.detach()).cpu()
+    if not values.is_floating_point():
+        values = values.long()
+        is_bad = bad.out_of_range(values) if known is None else known
+        bad = bad._replace(only=frozenset(values[is_bad].unique().tolist()))
+    return Failure(values, known, bad, _usual_names(finding), address, finding.concerns_positions)
+
+
+def _usual_names(finding: Finding) -> re.Pattern[str]:
+    if finding.requirement.kind is Kind.INDEX and finding.concerns_edges and not finding.concerns_labels:
+        return EDGES
+    is_a_lookup = finding.requirement.kind in (Kind.ID, Kind.STATED_INDEX, Kind.INDEX)
+    is_in_a_detector = finding.came_through("torchvision/models/detection/")
+    return IDS if is_a_lookup and not (finding.concerns_labels or is_in_a_detector) else LABELS
+
+
+def of_non_finite(tensor: Tensor) -> Failure | None:
+    if tensor.numel() > _LARGEST_SEARCH:
+        return None
+    bad = BadValues(-sys.float_info.max, sys.float_info.max)
+    return Failure(tensor.detach().cpu(), None, bad, INPUTS, tensor.data_ptr())

@@ -1,0 +1,110 @@
+"""A blame in words: enough to find the sample in the data."""
+
+from __future__ import annotations
+
+import bisect
+from typing import Any, Sequence
+
+from torch.utils.data import ConcatDataset
+
+from ...explain.text import Fact, listing
+from ...runtime.batches import literal, spelled
+from ...runtime.internals.loaders import LoaderFacts
+from ...runtime.tensors import unravel
+from ...state.faults import unless_it_fails
+from .blame import Blame, Culprit, name_of_row
+from .fields import Source
+from .loading import below_subsets, underlying
+from .memory import Batch
+
+_MOST_SAMPLES = 3
+_MOST_INDICES = 32
+_LONGEST_NAME = 200
+
+
+def in_words(blame: Blame, dataset: Any = None, indices: Any = None) -> tuple[tuple[Any, ...], list[Fact]]:
+    """For `error.samples`, and for the message. The dataset and the indices are those of a batch being collated."""
+    batch, where, about_dataset = blame.batch, "the batch that was being collated", []
+    if batch is not None:
+        loader_pass, where = batch.loader_pass, f"batch {batch.number} of this pass"
+        facts = loader_pass.facts()
+        dataset = facts and facts.dataset
+        indices = None if facts is None and loader_pass.is_a_subset else batch.indices  # which could not be translated
+        about_dataset = [("dataset", loader_pass.dataset_class)]
+    if dataset is not None:
+        about_dataset = [("dataset", describe_dataset(dataset))]
+    if blame.culprits and indices is not None:
+        shown = [_spelled(dataset, culprit) for culprit in blame.culprits[:_MOST_SAMPLES]]
+        more = [f"{len(blame.culprits) - _MOST_SAMPLES:,} more"] if blame.culprits[_MOST_SAMPLES:] else []
+        samples = tuple(dict.fromkeys(underlying(dataset, culprit.index) for culprit in blame.culprits))
+        return samples, [("sample", f"{listing(shown + more)}, in {where}"), *about_dataset]
+    if indices is None and batch is not None and blame.source is not None:
+        return (), [("batch", _place_in(batch, blame.source, where)), *about_dataset]
+    if not blame.is_sure_of_batch:
+        where = f"perhaps {where}, which a trainer may have fetched ahead"
+    if indices is not None:
+        where += f", with {_all_of(dataset, indices)}"
+    return (), [("batch", f"{where}. {blame.doubt.value}".strip()), *about_dataset]
+
+
+def describe_dataset(dataset: Any) -> str:
+    base = below_subsets(dataset)
+    text = _class_and_length(base)
+    if base is dataset:
+        return text
+    return f"{text}. The indices are its own, and not those of the loader's {_class_and_length(dataset)}"
+
+
+def _class_and_length(dataset: Any) -> str:
+    length = unless_it_fails(lambda: len(dataset))
+    return type(dataset).__name__ + ("" if isinstance(length, Exception) else f" of {length:,} samples")
+
+
+def _spelled(dataset: Any, culprit: Culprit) -> str:
+    index, sighting = underlying(dataset, culprit.index), culprit.sighting
+    remarks = [f"length {sighting.length:,}"] if sighting.length else []
+    remarks += _name_in_words(sighting.name or file_of(below_subsets(dataset), index))
+    place = f"dataset[{index!r}]{spelled(sighting.path)}{list(sighting.position) or ''}"
+    return f"{place} ({', '.join(remarks)})" if remarks else place
+
+
+def with_name(facts: LoaderFacts, number: Any, name: tuple[str, Any] | None) -> str:
+    """`number` is an index in the dataset below any Subsets, or a position in an iterable one."""
+    remarks = _name_in_words(name or file_of(below_subsets(facts.dataset), number))
+    sample = f"dataset[{number!r}]" if facts.is_map_style else f"number {number}"
+    return sample + "".join(f" ({remark})" for remark in remarks)
+
+
+def _name_in_words(name: tuple[str, Any] | None) -> list[str]:
+    return [] if name is None else [f"{name[0]} {literal(name[1])[:_LONGEST_NAME]}"]
+
+
+def file_of(dataset: Any, index: Any) -> tuple[str, Any] | None:
+    """torchvision's ImageFolder knows the file of a sample, and the sample does not."""
+    if type(dataset) is ConcatDataset and isinstance(index, int):
+        which = bisect.bisect_right(dataset.cumulative_sizes, index)
+        part, index = dataset.datasets[which], index - [0, *dataset.cumulative_sizes][which]
+        return file_of(below_subsets(part), underlying(part, index))
+    # A subclass with a `__getitem__` of its own may number the files differently.
+    loads_by = getattr(getattr(type(dataset), "__getitem__", None), "__qualname__", "")
+    return ("path", str(dataset.samples[index][0])) if loads_by == "DatasetFolder.__getitem__" else None
+
+
+def _all_of(dataset: Any, indices: Any) -> str:
+    every: Sequence[Any] = indices if isinstance(indices, tuple) else [indices]
+    shown = ", ".join(repr(underlying(dataset, index)) for index in every[:_MOST_INDICES])
+    more = f" and {len(every) - _MOST_INDICES:,} more" if every[_MOST_INDICES:] else ""
+    return f"the {'samples' if every[1:] else 'sample'} {shown}{more}"
+
+
+def _place_in(batch: Batch, source: Source, where: str) -> str:
+    """For samples that have no index, as those of an iterable dataset."""
+    if source.bad_positions is None:
+        return where
+    field = source.field
+    position = unravel(int(source.bad_positions[0]), field.shape)
+    place = f"batch{spelled(field.path)}{list(position) or ''}"
+    if not (batch.loader_pass.is_torchs_collate and batch.loader_pass.settings.makes_batches and position):
+        return f"{place}, in {where}" if field.address else where  # one without an address was joined from several
+    name = "".join(f" ({remark})" for remark in _name_in_words(name_of_row(batch, position[0])))
+    return f"row {position[0]}{name} of {where}, at {place}"

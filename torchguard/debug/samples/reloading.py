@@ -1,0 +1,122 @@
+"""Loading samples again, as their loader would: in a worker if it has workers."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from typing import Any, Callable, Iterator, Sequence, TypeVar
+
+import torch
+from torch.utils.data import DataLoader
+
+from ...runtime import internals, randomness
+from ...runtime.installed import BUILD
+from ...runtime.internals.loaders import LoaderFacts
+from ...state import faults, policy
+from .passes import unwatched
+
+T = TypeVar("T")
+
+SECONDS = 10.0  # for all the loading after one failure
+_GRACE_SECONDS = 1.0  # for the sample that is underway by then
+
+
+def worker_options(facts: LoaderFacts, workers: int) -> dict[str, Any]:
+    if not workers:
+        return {}
+    return {"num_workers": workers, "worker_init_fn": facts.worker_init, "multiprocessing_context": facts.start_method}
+
+
+def loader_like(facts: LoaderFacts, requests: Any, collate: Any, workers: int, **options: Any) -> DataLoader[Any]:
+    """`requests` are the indices of each batch."""
+    options.update(worker_options(facts, workers))
+    if facts.makes_batches:
+        return DataLoader(facts.dataset, batch_sampler=requests, collate_fn=collate, **options)
+    return DataLoader(facts.dataset, batch_size=None, sampler=requests, collate_fn=collate, **options)
+
+
+def spread_over(dataset: Any, count: int) -> list[int]:
+    """Evenly spaced indices. There are none for a dataset without a length."""
+    length = faults.unless_it_fails(lambda: len(dataset))
+    if isinstance(length, Exception) or not length:
+        return []
+    return sorted({(2 * at + 1) * length // (2 * count) for at in range(count)})
+
+
+def results_of(iterator: Iterator[Any]) -> Iterator[Any]:
+    """Each batch, or the error that came in its place."""
+    while True:
+        try:
+            result = next(iterator)
+        except StopIteration:
+            return
+        except Exception as error:
+            if internals.loaders.has_broken_down(error) or faults.is_interruption(error):
+                raise
+            result = error
+        yield result
+
+
+class Reloader(contextlib.AbstractContextManager):  # type: ignore[type-arg]
+    def __init__(self, facts: LoaderFacts, collate: Any, timeout: float = 0) -> None:
+        self._requests: list[Any] = []
+        self._iterator: Any = None
+        options: dict[str, Any] = {"timeout": timeout} if facts.has_workers else {}
+        if facts.has_workers and BUILD.release >= (1, 8):
+            options["persistent_workers"] = True
+        self._loader = loader_like(facts, self._requests, collate, int(facts.has_workers), **options)
+
+    def load(self, requests: Sequence[Any]) -> Iterator[Any]:
+        self._requests[:] = requests
+        self._iterator = iter(self._loader)
+        return results_of(self._iterator)
+
+    def __exit__(self, *_: object) -> None:
+        internals.loaders.stop_workers(self._iterator)
+
+
+class Loads:
+    """Loading until a deadline."""
+
+    def __init__(self) -> None:
+        self._deadline = time.monotonic() + SECONDS
+
+    def seconds_left(self) -> float:
+        return max(0.0, self._deadline - time.monotonic())
+
+    def __call__(self, facts: LoaderFacts, collate: Any, requests: Sequence[Any]) -> list[Any]:
+        """Fewer results than requests, if the time runs out or the worker is lost."""
+        results: list[Any] = []
+
+        def load() -> None:
+            with Reloader(facts, collate, timeout=self.seconds_left() + _GRACE_SECONDS / 2) as reloader:
+                for result in reloader.load(requests):
+                    results.append(result)
+                    if not self.seconds_left():
+                        return
+
+        if self.seconds_left():
+            faults.unless_it_fails(load)
+        return results
+
+
+def in_bounded_time(owners: Sequence[Any], work: Callable[[Loads], T]) -> T | None:
+    """In a thread of its own, which can be given up, and which is outside the failing op's modes and dispatch keys.
+
+    The random generators of `owners`, and the global ones, are put back afterwards.
+    """
+    loads, outcome = Loads(), []
+    settings = policy.Policy(skip=policy.enclosing().skip)
+    gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
+
+    def run() -> None:
+        faults.unless_it_fails(lambda: torch.cuda.set_device(gpu) if gpu > 0 else None)
+        with policy.applying(settings), unwatched():
+            outcome.append(faults.attempt(lambda: work(loads), "loading samples again"))
+
+    thread = threading.Thread(target=run, name="torchguard-reload", daemon=True)
+    with randomness.preserved(*owners):
+        if not isinstance(faults.unless_it_fails(thread.start), Exception):  # none can start while Python exits
+            thread.join(SECONDS + _GRACE_SECONDS)
+    return outcome[0] if outcome else None
