@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import gc
 import itertools
 from types import FrameType
 from typing import Any, Iterable, Iterator, NamedTuple
@@ -12,6 +11,7 @@ import torch
 from torch.nn import Module
 
 from ..runtime import internals, stack
+from ..runtime.heap import instances_of
 from ..runtime.origin import Origin, is_module, running_modules
 
 _MOST_NODES = 200
@@ -60,9 +60,13 @@ def locate(module: Module, roots: Iterable[Module]) -> Located | None:
     return None
 
 
+def all_modules() -> list[Module]:
+    return [module for module in instances_of(Module) if internals.modules.is_initialized(module)]
+
+
 def all_models() -> list[Module]:
     """Every module in the process that is part of no other, the largest first. For use once the stack is gone."""
-    found = [value for value in gc.get_objects() if is_module(value) and internals.modules.is_initialized(value)]
+    found = all_modules()
     parts = {id(child) for module in found for child in module.children()}
     return _largest_first(module for module in found if id(module) not in parts)
 
@@ -89,9 +93,15 @@ def models_in_reach() -> Iterator[Module]:
 
 def models_in(frames: Iterable[FrameType]) -> Iterator[Module]:
     for frame in frames:
+        yield from _largest_first(filter(is_module, values_in([frame])))
+
+
+def values_in(frames: Iterable[FrameType]) -> Iterator[Any]:
+    """The variables of the program's frames, and what they hold directly."""
+    for frame in frames:
         if not stack.is_plumbing(frame.f_code.co_filename):
             values = [*frame.f_locals.values(), *frame.f_globals.values()]
-            yield from _largest_first(filter(is_module, itertools.chain(values, *map(_members, values))))
+            yield from itertools.chain(values, *map(_members, values))
 
 
 def nearest_parameters(start: Any, most_nodes: int = _MOST_NODES) -> Iterator[torch.Tensor]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Iterator
 
+from ..errors import InvalidInputError, NonFiniteError
+
 PREFIX = "torchguard: "
 
 
@@ -30,3 +32,14 @@ def chain_of(error: BaseException) -> Iterator[BaseException]:
         seen.add(id(link))
         yield link
         link = link.__context__ if link.__cause__ is None else link.__cause__
+
+
+def refusal_behind(error: BaseException | None) -> InvalidInputError | NonFiniteError | None:
+    """A library may raise an error of its own in answer to ours."""
+    seen = set()
+    while isinstance(error, Exception) and id(error) not in seen:
+        if isinstance(error, (InvalidInputError, NonFiniteError)):
+            return error
+        seen.add(id(error))
+        error = error.__cause__
+    return None

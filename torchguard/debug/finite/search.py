@@ -24,11 +24,14 @@ _MOST_NODES = 50_000
 _ONLY_MOVE_VALUES = re.compile(
     r"view|reshape|t$|transpose|permute|squeeze|expand|select|slice|clone|alias|split|unbind"
 )
+_NOT_MADE_YET = getattr(torch.nn.parameter, "UninitializedTensorMixin", ())  # of a lazy module
 CHECK_THE_DATA = "Find it in the data, or in the code that prepares it, such as a division by a spread of 0."
 
 
 def is_readable(value: Any) -> bool:
-    if not issubclass(type(value), Tensor) or not is_dense(internals.tensors.local_part(value)):
+    if not issubclass(type(value), Tensor) or issubclass(type(value), _NOT_MADE_YET):
+        return False
+    if not is_dense(internals.tensors.local_part(value)):
         return False
     return bool(value.is_floating_point() and value.element_size() > 1)
 
@@ -43,6 +46,10 @@ def is_bad(tensor: Any, *, may_be_a_mask: bool = False) -> bool:
     return not most.item() < math.inf or not (may_be_a_mask or least.item() > -math.inf)
 
 
+def holds_nan(tensor: Any) -> bool:
+    return is_bad(tensor) and bool(torch.isnan(internals.tensors.local_part(tensor)).any())
+
+
 def bad_parameters(model: Module) -> Iterator[tuple[str, Tensor]]:
     return ((name, parameter) for name, parameter in model.named_parameters() if is_bad(parameter))
 
@@ -50,7 +57,7 @@ def bad_parameters(model: Module) -> Iterator[tuple[str, Tensor]]:
 def bad_buffers(model: Module) -> Iterator[tuple[str, Tensor]]:
     """Observers and masks start out with inf, so only a norm's statistics count for that."""
     for name, buffer in model.named_buffers():
-        if is_bad(buffer) and ("running_" in name or internals.tensors.local_part(buffer).isnan().any()):
+        if is_bad(buffer) if "running_" in name else holds_nan(buffer):
             yield name, buffer
 
 

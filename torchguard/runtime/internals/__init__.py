@@ -14,6 +14,7 @@ from . import (
     modules,
     names,
     ops,
+    scalers,
     tensors,
 )
 
@@ -31,5 +32,6 @@ __all__ = [
     "modules",
     "names",
     "ops",
+    "scalers",
     "tensors",
 ]
