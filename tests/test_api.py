@@ -45,6 +45,7 @@ def test_public_surface_is_pinned():
 
     assert set(torchguard.__all__) == {
         *("enable", "disable", "uninstall", "guard", "paused", "describe", "skipping", "check_indices", "Report"),
+        "scan",
         *("GuardError", "InvalidInputError", "UnsafeCallError", "KernelError", "NonFiniteError", "FallbackWarning"),
     }
     released = [("strict", "KEYWORD_ONLY", False), ("skip", "KEYWORD_ONLY", ())]
@@ -53,6 +54,8 @@ def test_public_surface_is_pinned():
     assert parameters(torchguard.guard) == [*released, ("locate", "KEYWORD_ONLY", False), *added]
     assert parameters(torchguard.disable) == parameters(torchguard.uninstall) == parameters(torchguard.paused) == []
     assert parameters(torchguard.skipping) == [("limit", "POSITIONAL_OR_KEYWORD", 10)]
+    assert [name for name, *_ in parameters(torchguard.scan)[:2]] == ["loader", "step"]
+    assert parameters(torchguard.scan)[2:] == [("quick", "KEYWORD_ONLY", False), ("limit", "KEYWORD_ONLY", 1000)]
     assert [name for name, *_ in parameters(torchguard.describe)] == ["tensor"]
     assert [name for name, *_ in parameters(torchguard.check_indices)[:2]] == ["values", "size"]
     assert parameters(torchguard.check_indices)[2:] == [
@@ -63,6 +66,8 @@ def test_public_surface_is_pinned():
     def public(value):
         return {name for name in dir(value) if not name.startswith("_") and not hasattr(RuntimeError, name)}
 
+    assert public(torchguard.skipping()) == {"count", "samples"}
+    assert public(torchguard.scan(torch.utils.data.DataLoader([0]), len)) == {"samples", "errors"}
     assert public(torchguard.Report()) == {
         *("checks", "errors", "fallbacks", "fallback_sites", "wait_sites", "unchecked", "as_dict")
     }

@@ -1,7 +1,7 @@
 """Guards PyTorch ops at run time: readable errors for bad data, and fallbacks for calls that torch gets wrong."""
 
 from . import api as _api
-from .api import check_indices, describe, disable, enable, guard, paused, skipping, uninstall
+from .api import check_indices, describe, disable, enable, guard, paused, scan, skipping, uninstall
 from .errors import FallbackWarning, GuardError, InvalidInputError, KernelError, NonFiniteError, UnsafeCallError
 from .state.report import Report
 from .version import __version__ as __version__
@@ -20,6 +20,7 @@ __all__ = [
     "enable",
     "guard",
     "paused",
+    "scan",
     "skipping",
     "uninstall",
 ]

@@ -6,13 +6,17 @@ import dataclasses
 import functools
 import importlib
 import sys
-from typing import Any, Callable, ContextManager, Iterable, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Callable, ContextManager, Iterable, TypeVar, cast
 
 from .state import policy
 from .state.blocks import Scope
 from .state.flags import flags
 from .state.policy import FiniteLevel, Policy
 from .state.report import Report
+
+if TYPE_CHECKING:
+    from .debug.scan.result import Scan
+    from .debug.skipping import Skipping
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -84,18 +88,34 @@ def paused() -> Scope[None]:
     return _whole_graph().paused() if _is_in_whole_graph() else _Pause()
 
 
-def skipping(limit: int = 10) -> ContextManager[None]:
+def skipping(limit: int = 10) -> Skipping:
     """A reusable `with` block that guards a step, and skips it if its batch is bad and skipping is safe.
 
     limit: how many steps in a row may be skipped.
     """
-    if isinstance(limit, bool) or not isinstance(limit, int) or limit < 0:
-        raise ValueError(f"limit must be a whole number, 0 or more, not {limit!r}")
+    _require_whole_number("limit", limit, least=0)
     _import_torch()
     from .debug.skipping import Skipping
 
     _lifecycle().watch_loaders()  # now, so that it sees the first batch
     return Skipping(limit, _guard_as_around)
+
+
+def scan(loader: Any, step: Callable[[Any], Any], *, quick: bool = False, limit: int = 1000) -> Scan:
+    """Go through a DataLoader once, guarded and without gradients, and find every sample that makes `step` fail.
+
+    step: takes a batch, and returns its loss.
+    quick: run the step only on batches that hold a value or a length outside those that have passed.
+    limit: stop at this many bad samples.
+    """
+    if not callable(step):
+        raise TypeError(f"step must be a function that takes a batch and returns its loss, not {type(step).__name__}")
+    _require_whole_number("limit", limit, least=1)
+    around, is_quick = policy.enclosing(), _flag("quick", quick)
+    with guard(strict=around.strict, skip=around.skip, locate=False, wait=True, finite=None):
+        from .debug import scan as scanning
+
+        return scanning.scan(loader, step, is_quick, limit)
 
 
 def describe(tensor: Any) -> str:
@@ -190,6 +210,11 @@ def _settings(strict: bool, skip: Iterable[str], wait: bool, finite: str | None)
 def _import_torch() -> None:
     """Before any module that needs it: under `torchguard run`, importing torch enables the guard and imports them."""
     importlib.import_module("torch")
+
+
+def _require_whole_number(name: str, value: int, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}")
 
 
 def _flag(name: str, value: bool) -> bool:

@@ -1,0 +1,338 @@
+"""`torchguard.scan`."""
+
+import gc
+import io
+import itertools
+import pickle
+import random
+import sys
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
+from torch.utils.data.dataloader import default_collate
+
+import torchguard
+from torchguard import scan
+
+from ..support import since
+from .test_proof import Augmented, Rows
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+STRAYS = (3, 77, 120, 121, 299)
+
+
+def rows(count=300, strays=STRAYS, stray=9):
+    return [{"x": torch.randn(4), "label": stray if at in strays else at % 3} for at in range(count)]
+
+
+def loss_of(batch):
+    return F.cross_entropy(batch["x"][:, :3], batch["label"])
+
+
+class Counted:
+    def __init__(self, step=loss_of):
+        self.step, self.calls = step, 0
+
+    def __call__(self, batch):
+        self.calls += 1
+        return self.step(batch)
+
+
+class Stream(IterableDataset):
+    def __init__(self, data):
+        self.data = data
+
+    def __iter__(self):
+        for row in self.data:
+            yield row if row else row["key"]
+
+
+LOADERS = {
+    "in order": lambda data: DataLoader(data, 16),
+    "shuffled": lambda data: DataLoader(data, 16, True),
+    "drop_last": lambda data: DataLoader(data, 16, drop_last=True),
+    "workers": lambda data: DataLoader(data, 16, True, num_workers=2),
+    "one sample": lambda data: DataLoader(data),
+    "a subset": lambda data: DataLoader(Subset(data, range(299, 0, -1)), 16),
+    "a batch sampler": lambda data: DataLoader(data, batch_sampler=torch.arange(300).split(7)),
+    "whole batches": lambda data: DataLoader(
+        Rows(lambda indices: default_collate([data[at] for at in indices]), 300),
+        None,
+        sampler=[list(range(at, at + 10)) for at in range(0, 300, 10)],
+    ),
+    "an iterable": lambda data: DataLoader(Stream(data), 16, drop_last=True),
+    "an iterable in a worker": lambda data: DataLoader(Stream(data), 16, num_workers=1),
+}
+
+
+@pytest.mark.parametrize("quick", [False, True])
+@pytest.mark.parametrize("name", LOADERS)
+def test_it_finds_every_stray(name, quick):
+    found = scan(LOADERS[name](rows()), loss_of, quick=quick)
+    assert found.samples == STRAYS == tuple(found.errors)
+    assert [(error.value, error.samples) for error in found.errors.values()] == [(9, (at,)) for at in STRAYS]
+
+
+def test_on_each_device(device):
+    found = scan(DataLoader(rows(), 16), lambda batch: loss_of({key: batch[key].to(device) for key in batch}))
+    assert found.samples == STRAYS
+
+
+def test_what_it_prints():
+    data = [{**row, "id": f"r{at}"} for at, row in enumerate(rows(strays=(3, 77)))]
+    data[77]["label"] = 5
+    summary, group = str(scan(DataLoader(data, 16), loss_of)).split("\n\n")
+    assert summary.splitlines() == [
+        "torchguard.scan: 2 of 300 samples are bad.",
+        "  dataset list of 300 samples",
+        "  19 of 19 batches went through the model.",
+    ]
+    headline, samples, values, called, cause = group.splitlines()
+    assert headline == "2 samples: cross_entropy: target[0] is 9, but the logits have 3 classes (valid: 0 to 2)."
+    assert samples == '  samples dataset[3] (id "r3") and dataset[77] (id "r77")'
+    assert values == "  values  5 and 9" and "return F.cross_entropy(batch" in called
+    assert cause == "  2 of 300 are strays. Mend them, or drop them."
+
+
+def test_a_clean_dataset():
+    step = Counted()
+    found = scan(DataLoader(rows(strays=()), 16), step)
+    assert (found.samples, found.errors, step.calls) == ((), {}, 19) and "none of 300 samples is bad" in str(found)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_faults_of_each_kind_are_grouped(workers):
+    data = rows()
+    data[10]["x"][0] = float("nan")
+    data[40]["x"] = torch.zeros(5)
+    data[41] = None
+    dataset = Rows(lambda at: {}[f"file{at}"] if at in (200, 201) else data[at], 300)
+    found = scan(DataLoader(dataset, 16, num_workers=workers), loss_of)
+    assert found.samples == tuple(sorted((*STRAYS, 10, 40, 41, 200, 201)))
+    assert isinstance(found.errors[10], torchguard.NonFiniteError) and isinstance(found.errors[200], KeyError)
+    titles = [group.partition(":")[0] for group in str(found).split("\n\n")[1:]]
+    assert titles == ["5 samples", "2 samples cannot be loaded", "1 sample", *["1 sample cannot be collated"] * 2]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_iterable_that_ends_at_an_error_loses_no_sample_before_it(workers):
+    data = rows()
+    data[124] = {}
+    found = scan(DataLoader(Stream(data), 16, num_workers=workers), loss_of)
+    assert found.samples == (3, 77, 120, 121, 124) and "scan it again" in str(found)
+
+
+def test_a_target_that_the_step_derives():
+    prices = [{"price": 250.0 if at == 40 else float(at), "stars": 1 + at % 5} for at in range(64)]
+    found = scan(DataLoader(prices, 64), lambda batch: F.one_hot((batch["price"] / 50).long(), 5))
+    assert found.samples == (40,)
+
+
+def test_a_pad_token_is_nobodys_fault_and_hides_no_bad_sample():
+    data = [torch.ones(1 + at % 4).long() for at in range(64)]
+    data[20][0] = 99
+    loader = DataLoader(data, 8, collate_fn=lambda ids: pad_sequence(ids, padding_value=10))
+    found = scan(loader, lambda ids: F.embedding(ids, torch.ones(10, 2)).sum())
+    assert found.samples == (20,)
+    assert "8 batches, and no single sample: embedding" in str(found) and "pad token" in str(found)
+
+
+def test_a_sample_that_is_fine_in_a_batch_is_not_blamed_for_failing_alone():
+    data = rows()
+    data[4]["label"] = -100  # alone, its mean is NaN
+    data[5] = None
+    loader = DataLoader(data, 16, collate_fn=lambda samples: default_collate([row for row in samples if row]))
+    assert scan(loader, loss_of).samples == STRAYS
+
+
+STRICT_STEPS = {
+    "BatchNorm": lambda batch: loss_of({**batch, "x": nn.BatchNorm1d(4)(batch["x"])}),
+    "a fixed batch size": lambda batch: loss_of({**batch, "x": batch["x"].view(16, 4)}),
+    "a spread": lambda batch: loss_of({**batch, "x": batch["x"] / (batch["x"] - batch["x"][0]).abs().sum(0)}),
+}
+
+
+@pytest.mark.parametrize("name", STRICT_STEPS)
+def test_a_step_that_takes_no_small_batch(name):
+    found = scan(DataLoader(rows(305, (0, 77, 303)), 16, drop_last=True), STRICT_STEPS[name])
+    assert found.samples == (0, 77, 303)
+    assert ("no single" in str(found)) == (name == "a spread")  # of the last sample, which is alone
+
+
+def test_under_a_distributed_sampler_it_is_this_ranks_share():
+    data = rows()
+    loader = DataLoader(data, 16, sampler=DistributedSampler(data, 2, 1, shuffle=False), drop_last=True)
+    assert scan(loader, loss_of).samples == (3, 77, 121, 299)
+
+
+def test_a_fault_that_does_not_come_again():
+    loads = itertools.count()
+    found = scan(DataLoader(Rows(lambda _: {"x": torch.ones(4), "label": 9 * (next(loads) == 20)}), 8), loss_of)
+    assert found.samples == () and "1 batch, only once" in str(found) and "[16, 17, " in str(found)
+
+
+@pytest.mark.parametrize(
+    "label, cause",
+    [
+        (lambda at: 3 if at % 5 == 0 else at % 3, "20.0% of the samples are too many for strays. A class is missing"),
+        (lambda at: 3 if at % 500 == 0 else at % 3, "2 of 1,000 are strays"),
+        (lambda at: 1 + at % 3, "subtract 1 from the labels"),
+        (lambda at: -1 if at % 5 == 0 else at % 3, "pass ignore_index=-1"),
+        (lambda at: 99 if at % 5 == 0 else at % 3, "Map or ignore these values"),
+    ],
+)
+def test_the_whole_count_settles_the_hint(label, cause):
+    data = [{"x": torch.ones(4), "label": label(at)} for at in range(1000)]
+    assert cause in str(scan(DataLoader(data, 50), loss_of, limit=200))
+
+
+def test_the_limit():
+    found = scan(DataLoader(rows(), 16), loss_of, limit=3)
+    assert found.samples == STRAYS[:3] and "It stopped at its limit of 3 bad samples" in str(found)
+
+
+def test_an_error_that_every_batch_raises_is_raised_at_once():
+    step = Counted(lambda batch: batch["labels"])
+    with pytest.raises(KeyError) as caught:
+        scan(DataLoader(rows(5000), 16), step)
+    assert step.calls < 15 and "nothing that it tried passed" in caught.value.__notes__[0]
+
+
+def test_so_is_one_that_only_whole_batches_raise():
+    step = Counted(lambda batch: batch["label"].item())
+    with pytest.raises((ValueError, RuntimeError)) as caught:
+        scan(DataLoader(rows(5000), 4), step)
+    assert step.calls < 60 and "its samples pass alone" in caught.value.__notes__[0]
+
+
+def test_a_dataset_that_begins_with_many_bad_samples_is_no_bug_of_the_step():
+    assert scan(DataLoader(rows(strays=range(100)), 16), loss_of).samples == tuple(range(100))
+
+
+def test_a_dataset_that_raises_stop_iteration_does_not_end_it_in_silence():
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        scan(DataLoader(Rows(lambda at: next(iter([0] * (at != 20)))), 8), len)
+
+
+@pytest.mark.parametrize(
+    "wrap", [float, lambda loss: {"loss": loss}, lambda loss: (loss, torch.full((2,), -float("inf")))]
+)
+def test_the_loss_may_come_in_other_forms(wrap):
+    data = rows(strays=())
+    data[7]["x"][0] = float("nan")
+    assert scan(DataLoader(data, 16), lambda batch: wrap(loss_of(batch))).samples == (7,)
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.norm, self.drop = nn.Embedding(3, 4, max_norm=0.1), nn.BatchNorm1d(4), nn.Dropout()
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, labels):
+        self.calls = self.calls + 1
+        return self.drop(self.norm(self.table(labels))).sum()
+
+
+def test_it_leaves_the_model_the_loader_and_every_random_state_as_they_were():
+    def run(scans):
+        for seed in (torch.manual_seed, random.seed, pytest.importorskip("numpy").random.seed):
+            seed(0)
+        model, dataset = Stateful(), Augmented()
+        model.drop.eval()
+        loader = DataLoader(dataset, 8, True)
+        if scans:
+            assert scan(loader, lambda labels: model.train()(labels)).samples == (13,)
+        state = {name: value.tolist() for name, value in model.state_dict().items()}
+        flags = [module.training for module in model.modules()]
+        return state, flags, model.norm.weight.grad, [batch.tolist() for batch in loader], dataset.draw()
+
+    assert run(scans=True) == run(scans=False)
+
+
+def test_the_step_runs_guarded_and_without_gradients_and_the_guard_is_off_afterwards():
+    modes = set()
+    scan(DataLoader(rows(), 16), lambda batch: modes.add(torch.is_grad_enabled()) or loss_of(batch))
+    with pytest.raises((IndexError, RuntimeError)) as caught:
+        loss_of(default_collate(rows()))
+    assert modes == {False} and not isinstance(caught.value, torchguard.GuardError)
+
+
+@since(2, 4)
+@pytest.mark.parametrize("settings", [{"wait": False}, {"finite": "op"}], ids=str)
+def test_inside_other_settings(settings, device):
+    torchguard.enable(**settings)
+    found = scan(DataLoader(rows(), 16), lambda batch: loss_of({key: batch[key].to(device) for key in batch}))
+    assert found.samples == STRAYS
+
+
+def test_the_errors_hold_no_batch_and_can_be_pickled():
+    batches = []
+    found = scan(DataLoader(rows(), 16), lambda batch: batches.append(weakref.ref(batch["x"])) or loss_of(batch))
+    gc.collect()
+    assert batches and not any(batch() is not None for batch in batches)
+    assert pickle.loads(pickle.dumps(found)).errors[77].samples == (77,)
+
+
+@pytest.mark.parametrize("ignored, stray", [(255, 100), (-100, -1), (255, 20)])
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
+def test_quick_sees_a_value_in_the_hole_that_ignore_index_leaves(ignored, stray, dtype):
+    labels = torch.tensor([ignored if at % 21 == 20 else at % 21 for at in range(2000)], dtype=dtype)
+    labels[1500] = stray
+    step = Counted(lambda batch: F.cross_entropy(torch.ones(len(batch), 20), batch.long(), ignore_index=ignored))
+    found = scan(DataLoader(labels, 50), step, quick=True)
+    assert found.samples == (1500,) and "2 of 40 batches went through the model" in str(found)
+    assert "It can miss" in str(found) and step.calls < 20
+
+
+def test_quick_sees_a_new_length_and_a_nan():
+    data = [torch.ones(30 if at == 150 else 5) for at in range(400)]
+    data[300][2] = float("nan")
+    loader = DataLoader(data, 8, collate_fn=pad_sequence)
+    found = scan(loader, lambda x: x.sum() + torch.ones(10)[torch.arange(len(x))].sum(), quick=True)
+    assert found.samples == (150, 300) and "3 of 50 batches" in str(found)
+
+
+def test_ctrl_c_prints_what_was_found_and_puts_the_model_back(capsys):
+    norm, calls = nn.BatchNorm1d(4), itertools.count()
+
+    def step(batch):
+        if next(calls) == 40:
+            raise KeyboardInterrupt
+        return loss_of({**batch, "x": norm(batch["x"])})
+
+    with pytest.raises(KeyboardInterrupt):
+        scan(DataLoader(rows(), 16), step)
+    said = capsys.readouterr().err
+    assert "It stopped at Ctrl-C" in said and "dataset[3] and dataset[77]" in said and norm.num_batches_tracked == 0
+
+
+@pytest.mark.parametrize("is_a_terminal", [False, True])
+def test_progress_is_shown_only_on_a_terminal(is_a_terminal, monkeypatch):
+    class Screen(io.StringIO):
+        def isatty(self):
+            return is_a_terminal
+
+    monkeypatch.setattr(sys, "stderr", Screen())
+    scan(DataLoader(rows(), 16), loss_of)
+    assert ("batch 1 of 19, bad samples: 1" in sys.stderr.getvalue()) == is_a_terminal
+
+
+@pytest.mark.parametrize(
+    "arguments, options, kind, words",
+    [
+        ((rows(), loss_of), {}, TypeError, "takes a DataLoader, not list"),
+        ((DataLoader([0]), None), {}, TypeError, "step must be a function"),
+        ((DataLoader([0]), len), {"limit": 0}, ValueError, "limit must be a whole number, 1 or more"),
+        ((DataLoader([0]), len), {"quick": "yes"}, TypeError, "quick must be True or False"),
+    ],
+)
+def test_a_misuse_is_a_clear_error(arguments, options, kind, words):
+    with pytest.raises(kind, match=words):
+        scan(*arguments, **options)

@@ -1,0 +1,122 @@
+"""From a batch that fails to the samples that make it fail, by running the step on parts of it."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Callable, Iterator, NamedTuple, Sequence
+
+from .feeds import Feed, Item
+from .trials import Fault, Runner, Stage
+
+Items = Sequence[Item]
+
+_FEW_CONTROLS, _MANY_CONTROLS = 6, 32  # a refusal of most samples is still about the data, so it gets more
+
+
+class Verdict(NamedTuple):
+    guilty: list[tuple[Item, Fault]]
+    shared: Fault | None = None  # what the others still raise together
+    was_fleeting: bool = False  # the batch passed when it was loaded again
+
+
+def _cycled(items: Items, count: int) -> list[Item]:
+    return list(itertools.islice(itertools.cycle(items), count))
+
+
+class Narrower:
+    """A sample is guilty if it fails alone, and also among samples that pass."""
+
+    def __init__(self, feed: Feed, runner: Runner) -> None:
+        self._feed, self._runner = feed, runner
+        self._good: Items = ()  # that pass together
+        self._size = 1  # of the largest batch
+        self._fill: Callable[[Items], Items] | None = None
+        self._collated = self._collate_faults = 0
+
+    def note_a_collated_batch(self) -> None:
+        self._collated += 1
+
+    def note_a_pass(self, items: Items) -> None:
+        self.note_a_collated_batch()
+        if len(items) >= len(self._good):
+            self._good, self._size = items, max(self._size, len(items))
+
+    def has_a_control(self, items: Items, fault: Fault) -> bool:
+        """Whether anything passes at all. If not, the samples of this batch are no worse than any others."""
+        self._size = max(self._size, len(items))
+        if self._good:
+            return True
+        lots = self._feed.elsewhere(self._size)
+        for lot in lots[len(lots) // 2 :: 3]:
+            if self._trial(lot) is None:
+                self.note_a_pass(lot)
+                return True
+        mixed = (item for row in itertools.zip_longest(items, *lots[::-1], fillvalue=items[0]) for item in row)
+        singles = list(itertools.islice(mixed, _MANY_CONTROLS if fault.is_about_values else _FEW_CONTROLS))
+        parts = [[item] for item in singles] + [[item] * self._size for item in singles[:3] if self._size > 1]
+        return any(self._trial(part) is None for part in parts)
+
+    def narrow(self, items: Items, fault: Fault) -> Verdict:
+        self._collate_faults += fault.stage is Stage.COLLATE
+        failing = ((item, self._with_its_stage(item, alone)) for item, alone in self._failing_alone(items))
+        guilty = [(item, alone) for item, alone in failing if self._fails_in_company(item, alone)]
+        is_dropped = self._feed.drops_last and len(items) < self._size  # so the step need not take a batch this short
+        size = self._size if is_dropped else len(items)
+        shared = self._trial_without(items, guilty, size)
+        if shared is not None and shared.stage is Stage.COLLATE and (odd := self._odd_ones(items, guilty)):
+            guilty += odd
+            shared = self._trial_without(items, guilty, size)
+        return Verdict(guilty, shared, was_fleeting=not (guilty or shared or is_dropped))
+
+    def _trial(self, items: Items) -> Fault | None:
+        fault = self._runner.run(self._feed.collate(items))
+        if fault is None and not self._good:
+            self._good = items[:1] if items[0] is items[-1] else items
+        return fault
+
+    def _trial_without(self, items: Items, guilty: list[tuple[Item, Fault]], size: int) -> Fault | None:
+        rest = _without(items, guilty)
+        return self._trial(_cycled(rest, size)) if rest else None
+
+    def _failing_alone(self, items: Items) -> Iterator[tuple[Item, Fault]]:
+        half = len(items) // 2
+        for part in (items[:half], items[half:]) if half else (items,):
+            fault = self._trial(self._filled(part))
+            if fault is not None:
+                yield from [(part[0], fault)] if len(part) == 1 else self._failing_alone(part)
+
+    def _filled(self, part: Items) -> Items:
+        """A step may not take a small batch, as with BatchNorm, or even one of equal samples."""
+        if self._fill is None:
+            ways: list[Callable[[Items], Items]] = [lambda part: part, lambda part: _cycled(part, self._size)]
+            fitting = (way for way in ways if any(self._trial(way([item])) is None for item in self._good[:3]))
+            self._fill = next(fitting, self._in_company)
+        return self._fill(part)
+
+    def _in_company(self, part: Items) -> Items:
+        return [*part, *_cycled(self._good, self._size - len(part))]
+
+    def _with_its_stage(self, item: Item, fault: Fault) -> Fault:
+        error = self._feed.load(item) if fault.stage is Stage.COLLATE else None
+        return Fault(Stage.LOAD, error) if isinstance(error, Exception) else fault
+
+    def _fails_in_company(self, item: Item, alone: Fault) -> bool:
+        """Alone, a sample whose labels are all ignored gives NaN, and one that the collator drops leaves no batch."""
+        if alone.stage is Stage.LOAD or self._size == 1:
+            return True
+        fault = self._trial(self._in_company([item]))
+        return fault is not None and (fault.kind == alone.kind or alone.finding is not None)
+
+    def _odd_ones(self, items: Items, guilty: list[tuple[Item, Fault]]) -> list[tuple[Item, Fault]]:
+        """Those that cannot be collated with the others, as for their shape, where most batches can be."""
+        if len(self._good) < 2 or self._collated < self._collate_faults:
+            return []
+        rest = _without(items, guilty)
+        batches = ((item, self._feed.collate(self._in_company([item]))) for item in rest)
+        odd = [(item, Fault(Stage.COLLATE, batch)) for item, batch in batches if isinstance(batch, Exception)]
+        return odd if len(odd) == 1 or 2 * len(odd) < len(rest) else []
+
+
+def _without(items: Items, guilty: list[tuple[Item, Fault]]) -> list[Item]:
+    dropped = {id(item) for item, _ in guilty}
+    return [item for item in items if id(item) not in dropped]

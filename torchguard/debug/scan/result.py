@@ -1,0 +1,110 @@
+"""The result of a scan, and its words."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, Iterator, Sequence
+
+from ...errors import NonFiniteError
+from ...explain import hints
+from ...explain.finding import Survey, merged
+from ...explain.text import Fact, compose, listing, number, whereabouts
+from ...runtime.internals.loaders import LoaderFacts
+from ..samples.loading import in_order
+from ..samples.naming import describe_dataset
+from .tally import Group, Tally
+from .trials import Stage
+
+_QUICK_MISSES = (
+    "quick=True passes over a batch whose numbers and lengths all lie among those that have passed. It can miss a "
+    "fault that lies in text, in one column of a field or in a combination of values, and a NaN that the model makes."
+)
+_TOGETHER = (
+    "Each of their samples passes alone, so look at what the collate function adds, such as a pad token, and at what "
+    "the step needs of a batch."
+)
+_FLEETING = "They passed when they were loaded again, so suspect a random transform, or something random in the step."
+_NOT_FINITE = 'Look for NaN in these samples, or run one under guard(finite="op") to find the op that makes it.'
+_MAY_HAVE_ENDED = "An iterable dataset usually ends at its first error, so scan it again once this is mended."
+
+
+class Scan:
+    """What `torchguard.scan` found. Print it.
+
+    samples: the bad samples, sorted, and numbered as in `error.samples`.
+    errors: for each of them, its error.
+    """
+
+    def __init__(self, errors: dict[Any, Exception], text: str) -> None:
+        self.samples = in_order(errors)
+        self.errors = {sample: errors[sample] for sample in self.samples}
+        self._text = text
+
+    def __repr__(self) -> str:
+        return self._text
+
+
+def result_of(tally: Tally, facts: LoaderFacts, is_quick: bool, stopped: str | None) -> Scan:
+    """`stopped` says why the scan did not reach the end."""
+    bad, seen = len(tally.errors), tally.samples_seen
+    headline = f"torchguard.scan: {f'{bad:,}' if bad else 'none'} of {seen:,} samples {'are' if bad > 1 else 'is'} bad"
+    if tally.failed_batches:
+        headline += f", and {_counted(tally.failed_batches, 'batch', 'batches')} failed for no single sample's fault"
+    summary = compose(
+        f"{headline}.",
+        [("dataset", describe_dataset(facts.dataset))],
+        stopped and f"It stopped {stopped}, so the rest was not scanned.",
+        f"{tally.batches_run:,} of {tally.batches_seen:,} batches went through the model.",
+        _QUICK_MISSES if is_quick else None,
+    )
+    return Scan(tally.errors, "\n\n".join([summary, *_groups(tally, facts)]))
+
+
+def _groups(tally: Tally, facts: LoaderFacts) -> Iterator[str]:
+    for kind, group in sorted(tally.of_samples.items(), key=lambda pair: -pair[1].count):
+        fault = group.first
+        happens = "" if fault.stage is Stage.STEP else f" {fault.stage.value}"
+        if fault.stage is Stage.LOAD:
+            cause = None if facts.is_map_style else _MAY_HAVE_ENDED
+        else:
+            cause = _cause(group, tally.company.get(kind, []), tally.samples_seen)
+        yield _in_words(f"{_counted(group.count, 'sample', 'samples')}{happens}", "samples", group, cause)
+    for group in tally.of_batches.values():
+        finding = group.first.finding
+        title = f"{_counted(group.count, 'batch', 'batches')}, and no single sample"
+        yield _in_words(title, "batches", group, _TOGETHER, finding and finding.survey and hints.hint(finding))
+    for group in tally.fleeting.values():
+        yield _in_words(f"{_counted(group.count, 'batch', 'batches')}, only once", "batches", group, _FLEETING)
+
+
+def _counted(count: int, one: str, several: str) -> str:
+    return f"{count:,} {one if count == 1 else several}"
+
+
+def _in_words(title: str, label: str, group: Group, *causes: Any) -> str:
+    more = group.count - len(group.examples)
+    finding = group.first.finding
+    return compose(
+        f"{title}: {group.first.headline}",
+        [(label, listing(group.examples + [f"{more:,} more"] * bool(more)))],
+        _values(group.surveys),
+        [("module", str(finding.module))] if finding and finding.module else None,
+        whereabouts(group.sites),
+        *filter(None, causes),
+    )
+
+
+def _values(surveys: Sequence[Survey]) -> list[Fact]:
+    survey = merged(surveys)
+    if len(surveys) < 2 or not survey.distinct:
+        return []
+    few = [number(value) for value in survey.few]
+    return [("values", listing(few) if few else f"from {number(survey.least)} to {number(survey.most)}")]
+
+
+def _cause(group: Group, company: Sequence[Survey], samples_seen: int) -> str | None:
+    finding = group.first.finding
+    if finding is None or not group.surveys:
+        return _NOT_FINITE if isinstance(group.first.error, NonFiniteError) else None
+    whole = dataclasses.replace(finding, survey=merged([*group.surveys, *company]))
+    return hints.hint_for_a_dataset(whole, group.count, samples_seen)
