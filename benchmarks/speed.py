@@ -1,5 +1,6 @@
 """Time against plain torch, on one CPU thread. --chart writes docs/cost.svg."""
 
+import collections
 import compileall
 import contextlib
 import functools
@@ -14,6 +15,7 @@ from pathlib import Path
 
 import torch
 
+import torchguard
 from torchguard.reroute.cdist import Tiling, tiled_cdist
 
 from . import chart, workloads
@@ -99,6 +101,20 @@ def remembering_a_batch():
         print(f"A batch of {name}: {seconds * (ratios['torchguard'] - 1) * 1e6:.0f} us more  (budget 20 us)")
 
 
+def quick_scan():
+    model = torch.nn.Linear(8, 4)
+    rows = [{"x": torch.randn(8), "label": row % 4} for row in range(100_000)]
+    loader = torch.utils.data.DataLoader(rows, 64, shuffle=True)
+
+    def scan():
+        torchguard.scan(
+            loader, lambda batch: torch.nn.functional.cross_entropy(model(batch["x"]), batch["label"]), quick=True
+        )
+
+    steps = {"plain": lambda: collections.deque(loader, maxlen=0), "scan": scan}
+    row("A quick scan of 100,000 rows", 1.5, *interleaved(steps, {**PLAIN, "scan": guarded}, 20))
+
+
 def finite_levels():
     variants = {**PLAIN, **finite_variants()}
     for name in ("MLP training step", "Transformer training step"):
@@ -140,6 +156,7 @@ def main():
     tiled_against_untiled()
     large_fused_index()
     remembering_a_batch()
+    quick_scan()
     finite_levels()
     if sys.platform == "linux":
         memory_growth()

@@ -80,6 +80,17 @@ def main():
             print(f"step {step:>2}  loss {loss:.3f}")
     print(f"\n{report}\n")
 
+    print("3. With seven strays, one scan finds them all, and they can be dropped.\n")
+    for row in (12, 480, 481, 2050, 3001, 3900):
+        data[row] = data[row][0], torch.tensor(-1)
+
+    def loss_of(batch):
+        return nn.functional.cross_entropy(model(batch[0]), batch[1])
+
+    found = torchguard.scan(torch.utils.data.DataLoader(data, batch_size=64), loss_of)
+    clean = torch.utils.data.Subset(data, sorted(set(range(len(data))) - set(found.samples)))
+    print(f"{found}\n\nWithout found.samples, {len(clean):,} of {len(data):,} rows are left.\n")
+
 
 if __name__ == "__main__":
     main()

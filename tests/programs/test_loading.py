@@ -1,8 +1,10 @@
 """DataLoaders, their workers and iterators, and threads."""
 
 import asyncio
+import contextlib
 import copy
 import pickle
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -53,6 +55,21 @@ def test_workers(run):
 def test_a_persistent_worker_whose_first_pass_is_cut_short(run):
     loader = data.DataLoader(dataset(), 2, shuffle=True, num_workers=1, persistent_workers=True)
     return next(iter(loader)), train(run, Classifier(), batches=loader)
+
+
+@correct_program(devices=CPU)
+def test_an_error_that_the_program_provokes_and_catches(run):
+    """After each, the guard may load the batch's samples again."""
+    noise = torch.Generator().manual_seed(0)
+
+    def collate(ids):
+        return torch.tensor(ids) + torch.randint(2, (len(ids),), generator=noise) + (random.random() < 0.5)
+
+    table = run.randn(6, 2)
+    for ids in data.DataLoader(range(8), 4, shuffle=True, collate_fn=collate):
+        with contextlib.suppress(IndexError):
+            run.record(torch.nn.functional.embedding(ids, table))
+    return noise.get_state()
 
 
 @correct_program(devices=CPU)

@@ -28,7 +28,7 @@ def test_generated_tables_are_current(page):
     assert page.read_text() == generate.updated(page), "run `make docs`"
 
 
-ENABLE, BAD_SAMPLE, SKIPPING, TRAINER, LIGHTNING, NAN = blocks(README, "python")
+ENABLE, BAD_SAMPLE, SCAN, SKIPPING, TRAINER, LIGHTNING, NAN = blocks(README, "python")
 BAD_SAMPLE_SHOWN, NAN_SHOWN = blocks(README, "text")
 CPU_PAGES = [page for page in PAGES[1:-1] if page not in NEED_A_GPU and blocks(page, "python")]
 
@@ -39,6 +39,15 @@ def stderr_of(tmp_path, program):
 
 def test_the_readme_shows_the_real_error(tmp_path):
     assert stderr_of(tmp_path, BAD_SAMPLE).replace("on cpu", "on cuda:0").endswith(BAD_SAMPLE_SHOWN)
+
+
+def test_the_readmes_scan_drops_the_bad_row(capsys):
+    names = {}
+    with pytest.raises(torchguard.InvalidInputError):
+        exec(BAD_SAMPLE, names)
+    exec(SCAN, names)
+    assert "1 of 2,000 samples is bad" in capsys.readouterr().out
+    assert len(names["dataset"]) == 1999 and 1234 not in names["dataset"].indices
 
 
 @since(2, 4)

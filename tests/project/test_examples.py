@@ -32,7 +32,7 @@ def test_the_demo_explains_a_narrow_head_then_skips_a_batch_and_learns():
     output = printed_by("demo_labels.py")
     assert re.search(r"PLAIN TORCH +\| WITH TORCHGUARD\n\w+Error: .*\| InvalidInputError: cross_entropy", output)
     assert "Model.fc" in output and output.count("skipped a batch: cross_entropy: target[3] is 9999") == 1
-    assert "dataset[1603][1]" in output
+    assert "dataset[1603][1]" in output and "3,897 of 3,904 rows are left" in output
     losses = [float(loss) for loss in re.findall(r"loss (\d\.\d+)", output)]
     assert losses[-1] < losses[0] / 10
 
