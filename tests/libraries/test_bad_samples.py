@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from torch_geometric import loader as graph_loader
 from torch_geometric.data import Data
 from torch_geometric.nn import GCNConv, SAGEConv
+from torchvision.transforms import v2
 
 import torchguard
 from torchguard.explain.notes import refusal_behind
@@ -46,7 +47,7 @@ def test_an_image_folder_gives_the_file(tmp_path):
 
 
 def test_torchvisions_mixup_in_the_collate_function():
-    mix = torchvision.transforms.v2.MixUp(num_classes=3)
+    mix = v2.MixUp(num_classes=3)
     data = [(torch.randn(3, 4, 4), 7 if at == 17 else at % 3) for at in range(64)]
     loader = DataLoader(data, 8, collate_fn=lambda rows: mix(*torch.utils.data.default_collate(rows)))
     assert refusal(list, loader).samples == torchguard.scan(loader, len).samples == (17,)

@@ -80,9 +80,12 @@ def test_the_readmes_three_ways_guard_its_example(tmp_path, caplog):
     assert "InvalidInputError" in python("-m", *shlex.split(command, comments=True), cwd=tmp_path).stderr
     assert "InvalidInputError" not in python("train.py", cwd=tmp_path).stderr
 
-    names = {"torchguard": torchguard, "batches": [1, 2], "train_step": lambda _: exec(unguarded, {})}
+    def train_step(labels):
+        torch.nn.functional.cross_entropy(torch.zeros(1, 3), labels)
+
+    names = {"torchguard": torchguard, "batches": torch.tensor([[7], [0], [7]]), "train_step": train_step}
     exec(SKIPPING, names)
-    assert caplog.text.count("skipped a batch: cross_entropy: target[18] is 7") == 2
+    assert caplog.text.count("skipped a batch: cross_entropy: target[0] is 7") == 2
     with pytest.raises(torchguard.InvalidInputError):
         exec(ENABLE + unguarded, {})
 

@@ -181,15 +181,15 @@ class Inquiry:
         failure = self._failure
         if not failure.may_be_positions or failure.known is not None or not failure.values.dim():
             return None
-        flat = failure.values.reshape(-1)
-        (end,) = experiments.first_position(failure.bad.out_of_range(flat))
-        steps = (flat[1 : end + 1] - flat[:end]).tolist()
-        fits = next((count for count, step in enumerate(reversed(steps)) if step != 1), len(steps))
-        length = failure.values.size(-1) if failure.values.size(-1) > 1 else len(flat)
+        length = failure.values.size(-1) if failure.values.size(-1) > 1 else failure.values.numel()
+        rows = failure.values.reshape(-1, length)
+        end, longest = experiments.first_position(failure.bad.out_of_range(rows).t())
+        positions = rows[longest, : end + 1].tolist()
+        fits = next((count for count in range(end) if positions[end - count] != positions[end - count - 1] + 1), end)
         least_rank = 1 + batch.loader_pass.settings.makes_batches
         fields = [field for field in batch.fields if length in field.shape[:2] and len(field.shape) >= least_rank]
         fields.sort(key=lambda field: (not failure.is_named_for_it(field.path), field.dtype.is_floating_point))
-        return (fields[0], fits) if fields and fits and flat[end - fits] <= _LAST_START else None
+        return (fields[0], fits) if fields and fits and positions[end - fits] <= _LAST_START else None
 
     def _by_length(self, loads: Loads, batch: Batch, facts: LoaderFacts) -> Blame | None:
         if (found := self._sequences(batch)) is None:
