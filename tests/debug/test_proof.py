@@ -81,6 +81,7 @@ def test_the_guilty_sample_is_named(name):
     assert failure(make(), step).samples == (13,)
 
 
+@since(2, 4)
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_refusal_inside_the_collate_function(workers):
     loader = DataLoader(LABELS, 8, collate_fn=lambda rows: F.one_hot(as_tensor(rows), 3), num_workers=workers)
@@ -88,6 +89,7 @@ def test_a_refusal_inside_the_collate_function(workers):
     assert error.samples == (13,) and "dataset[13], in the batch that was being collated" in str(error)
 
 
+@since(2, 4)
 def test_a_collate_function_that_is_refused_for_its_own_fault():
     error = failure(DataLoader([0, 1, 2], 3, collate_fn=lambda rows: F.one_hot(as_tensor(rows) + 1, 3)), len)
     assert error.samples == () and "so the collate function" in str(error)
@@ -344,6 +346,7 @@ def test_the_dataset_the_samples_own_name_and_the_position(key, shown, collate):
     assert "dataset list of 40 samples. The indices are its own, and not those of the loader's Subset of 30" in said
 
 
+@since(2, 4)
 def test_a_position_table_that_is_read_by_gather():
     def step(ids):
         positions = torch.arange(2, ids.size(1) + 2).expand_as(ids)
@@ -356,3 +359,19 @@ def test_a_position_table_that_is_read_by_gather():
 def test_a_module_for_positions_names_no_row_of_features():
     table = nn.Embedding(8, 2)
     assert failure(DataLoader(torch.zeros(4, 9), 1), lambda _: table(torch.arange(9))).samples == ()
+
+
+def test_padding_that_the_collate_function_has_written_into_the_samples():
+    def pad_in_place(rows):
+        for row in rows:
+            row += [10] * (4 - len(row))
+        return as_tensor(rows)
+
+    error = failure(DataLoader([[1], [1] * 4, [1] * 3], 3, collate_fn=pad_in_place), look_up)
+    assert error.samples == () and "as padding does" in str(error)
+
+
+def test_a_dataset_that_gives_other_data_the_second_time():
+    stored, loads = [torch.tensor([int(at != 20), 2, 3]) for at in range(40)], iter(range(1, 999))
+    for row in (lambda at: stored[at].sub_(1), lambda _: torch.tensor([7 * (next(loads) % 20 == 0)])):
+        assert failure(DataLoader(Rows(row), 8, collate_fn=torch.cat), classify).samples == ()

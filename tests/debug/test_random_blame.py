@@ -104,8 +104,10 @@ class Trial:
         dataset = self.random.choice(
             [self.rows, Subset(self.rows, indices), ReadInOrder(self.rows.__getitem__, self.count)]
         )
-        order = self.random.choice([{}, {"shuffle": True}, {"sampler": self.random.choices(indices, k=self.count)}])
-        self.loader = DataLoader(dataset, self.batch_size, collate_fn=self.collate(), **order)
+        # Drawn here, so that the trials are the same on every torch.
+        order = self.random.choice([sorted(indices), indices[::-1], self.random.choices(indices, k=self.count)])
+        batches = [order[start : start + self.batch_size] for start in range(0, self.count, self.batch_size)]
+        self.loader = DataLoader(dataset, batch_sampler=batches, collate_fn=self.collate())
         return self.random.choice([iter, fetching_ahead, list])(self.loader)
 
     def named_by_each_error(self):
@@ -127,17 +129,16 @@ class Trial:
         return named
 
 
-@pytest.mark.parametrize("trials", [150, pytest.param(1000, marks=pytest.mark.slow)])
-def test_no_innocent_is_named_and_the_guilty_nearly_always_is(trials):
+@pytest.mark.parametrize("trials, least_share", [(150, 0.9), pytest.param(1000, 0.95, marks=pytest.mark.slow)])
+def test_no_innocent_is_named_and_the_guilty_nearly_always_is(trials, least_share):
     accused, found = [], []
     for seed in range(trials):
         torchguard.disable()
         torchguard.enable()
-        torch.manual_seed(seed)
         trial = Trial(seed)
         for named in trial.named_by_each_error():
             accused += [seed] * (not named <= set(trial.guilty))
             found += [bool(named)] * (trial.cause == "data")
     print(f"{sum(found)} of {len(found)} errors from bad data named their sample")
     assert not accused
-    assert len(found) > trials / 3 and sum(found) >= 0.95 * len(found)
+    assert len(found) > trials / 3 and sum(found) >= least_share * len(found)

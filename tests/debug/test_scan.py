@@ -128,6 +128,7 @@ def test_an_iterable_that_ends_at_an_error_loses_no_sample_before_it(workers):
     assert found.samples == (3, 77, 120, 121, 124) and "scan it again" in str(found)
 
 
+@since(2, 4)
 def test_a_target_that_the_step_derives():
     prices = [{"price": 250.0 if at == 40 else float(at), "stars": 1 + at % 5} for at in range(64)]
     found = scan(DataLoader(prices, 64), lambda batch: F.one_hot((batch["price"] / 50).long(), 5))
@@ -189,7 +190,7 @@ def test_a_fault_that_does_not_come_again():
 )
 def test_the_whole_count_settles_the_hint(label, cause):
     data = [{"x": torch.ones(4), "label": label(at)} for at in range(1000)]
-    assert cause in str(scan(DataLoader(data, 50), loss_of, limit=200))
+    assert cause in str(scan(DataLoader(data, 50), loss_of, limit=20))
 
 
 def test_the_limit():
@@ -291,6 +292,7 @@ def test_quick_sees_a_value_in_the_hole_that_ignore_index_leaves(ignored, stray,
     assert "It can miss" in str(found) and step.calls < 20
 
 
+@since(2, 4)
 def test_quick_sees_a_new_length_and_a_nan():
     data = [torch.ones(30 if at == 150 else 5) for at in range(400)]
     data[300][2] = float("nan")
@@ -336,3 +338,61 @@ def test_progress_is_shown_only_on_a_terminal(is_a_terminal, monkeypatch):
 def test_a_misuse_is_a_clear_error(arguments, options, kind, words):
     with pytest.raises(kind, match=words):
         scan(*arguments, **options)
+
+
+@pytest.mark.parametrize("make", [lambda data: data, Stream], ids=["indexed", "iterable"])
+def test_padding_to_a_fixed_length_is_nobodys_fault_either(make):
+    def pad(samples):
+        return torch.stack([F.pad(row["ids"], (0, 4 - len(row["ids"])), value=10) for row in samples])
+
+    data = [{"ids": torch.ones(4 - at % 3).long()} for at in range(48)]
+    data[21]["ids"][3] = 10
+    found = scan(DataLoader(make(data), 4, collate_fn=pad), lambda ids: F.embedding(ids, torch.ones(10, 2)).sum())
+    assert found.samples == (21,) and "pad token" in str(found)
+
+
+def test_a_collate_function_that_fails_at_random_gets_no_sample_blamed():
+    def corrupt(samples):
+        batch = default_collate(samples)
+        return {**batch, "label": batch["label"].masked_fill(torch.rand(len(samples)) < 0.03, 3)}
+
+    found = scan(DataLoader(rows(strays=()), 8, collate_fn=corrupt), loss_of)
+    assert found.samples == () and "only once" in str(found)
+
+
+def test_a_bad_value_that_a_random_crop_shows_only_at_times():
+    data, loads = rows(strays=()), itertools.count()
+    dataset = Rows(lambda at: {**data[at], "label": 9} if at == 70 and next(loads) % 3 == 0 else data[at], 300)
+    assert scan(DataLoader(dataset, 8), loss_of).samples == (70,)
+
+
+def test_a_hidden_state_that_a_nan_has_spoilt_blames_no_later_sample():
+    class Recurrent(nn.Module):
+        state = 0
+
+        def forward(self, batch):
+            self.state = self.state + batch["x"].sum()
+            return self.state
+
+    data, model, kept = rows(strays=()), Recurrent(), [0]
+    data[20]["x"][0] = float("nan")
+    assert scan(DataLoader(data, 16), model).samples == (20,) and model.state == 0
+    with pytest.raises(RuntimeError, match="samples that have passed now fail too"):
+        scan(DataLoader(data, 16), lambda batch: kept.append(kept[-1] + batch["x"].sum()) or kept[-1])
+
+
+def test_several_samples_of_a_wrong_shape_in_one_batch():
+    data = rows(strays=())
+    data[40]["x"] = data[41]["x"] = torch.ones(5)
+    assert scan(DataLoader(data, 4), lambda batch: nn.Linear(4, 1)(batch["x"]).sum()).samples == (40, 41)
+
+
+def test_a_collate_function_changes_the_dataset_no_more_than_in_one_pass():
+    def collate(samples):
+        for row in samples:
+            row["times"] = row.get("times", 0) + 1
+        return default_collate([{"x": row["x"], "label": row["label"]} for row in samples])
+
+    data = rows()
+    assert scan(DataLoader(data, 16, collate_fn=collate), loss_of).samples == STRAYS
+    assert {row["times"] for row in data} == {1}

@@ -183,8 +183,9 @@ def test_around_a_whole_loop_the_error_is_raised(bad, gather):
 def test_a_step_may_fetch_its_own_batch_and_begin_the_next_pass():
     def forever():
         while True:
-            yield from loader(bad=0)
+            yield from same
 
+    same = loader(bad=0)
     torchguard.enable()
     skip, batches = torchguard.skipping(), forever()
     next(batches)
@@ -212,3 +213,13 @@ def test_it_warns_once_when_it_has_skipped_more_than_a_tenth(every, warnings, re
         with skip:
             classify(0 if step % every else 7)
     assert ["4 of 20 steps" in str(warning.message) for warning in recwarn] == [True] * warnings
+
+
+def test_a_loop_is_known_although_it_draws_on_another_loader_or_its_iterator_was_made_earlier():
+    torchguard.enable()
+    other = iter(loader(bad=None))
+    with pytest.raises(torchguard.InvalidInputError), torchguard.skipping():
+        fit(labels for labels, _ in zip(loader(), other))
+    batches = iter(loader())
+    with pytest.raises(torchguard.InvalidInputError), torchguard.skipping():
+        fit(batches)

@@ -70,6 +70,8 @@ def test_a_graph_with_an_edge_past_its_last_node(layer, guilty):
         for batch in graph_loader.DataLoader(graphs, 4):
             layer(2, 2)(batch.x, batch.edge_index)
     assert refusal_behind(caught.value).samples == (guilty,)
+    found = torchguard.scan(graph_loader.DataLoader(graphs, 4), lambda batch: layer(2, 2)(batch.x, batch.edge_index))
+    assert found.samples == (guilty,)
 
 
 def test_a_layer_that_has_cached_another_graph():

@@ -345,6 +345,10 @@ def hint(finding: Finding) -> str | None:
     return next(filter(None, (fits(clues) for fits in fitting)), None)
 
 
+def is_about_strays(advice: str | None) -> bool:
+    return advice is None or advice.endswith(TO_FIND_ALL)
+
+
 def hint_for_a_dataset(finding: Finding, bad_samples: int, samples: int) -> str | None:
     """The finding's survey covers all the bad samples. Their share tells what one batch could not."""
     assert finding.survey is not None
@@ -365,17 +369,17 @@ def hint_for_a_dataset(finding: Finding, bad_samples: int, samples: int) -> str 
             special = _labels_hold_an_added_token(clues) or _detector_counts_the_background(clues)
             return f"{of_all} " + (special or f"A class is missing: give the model {survey.most + 1} outputs or more.")
     usual = hint(finding)
-    is_about_strays = usual is None or usual.endswith(TO_FIND_ALL)
-    if share >= _MOST_STRAYS:
+    if share >= _MOST_STRAYS and bad_samples >= _FEWEST_OF_A_CLASS:
         return (
             f"{share:.1%} of the samples are too many for strays. Map or ignore these values."
-            if is_about_strays
+            if is_about_strays(usual)
             else usual
         )
-    strays = f"{bad_samples:,} of {samples:,} are strays. Mend them, or drop them."
+    verdict = "are strays. Mend them, or drop them" if bad_samples > 1 else "is a stray. Mend it, or drop it"
+    strays = f"{bad_samples:,} of {samples:,} {verdict}."
     has_its_own_cause = (
         finding.concerns_positions
         or survey.not_finite
         or (finding.concerns_labels and finding.size > 1 and (_mask_holds_255(clues) or _mask_was_blended(clues)))
     )
-    return f"{strays} {usual}" if has_its_own_cause and not is_about_strays else strays
+    return f"{strays} {usual}" if has_its_own_cause and not is_about_strays(usual) else strays

@@ -14,6 +14,7 @@ from typing import Any, Callable, Iterable, Iterator
 
 import torch
 
+from ..state.faults import unless_it_fails
 from . import stack
 
 Restore = Callable[[], Any]
@@ -26,11 +27,12 @@ _MOST_ITEMS = 500  # of one container
 def preserved(*owners: Any) -> Iterator[None]:
     """The global generators of Python, numpy and torch, and those that the owners lead to."""
     generators = [*_global_generators(), *_objects_near(owners)]
-    restores = [restore for restore in map(_saved, generators) if restore is not None]
+    # The generator of a GPU that is lost has no state to read.
+    restores = [unless_it_fails(functools.partial(_saved, generator)) for generator in generators]
     try:
         yield
     finally:
-        for restore in restores:
+        for restore in filter(callable, restores):
             restore()
 
 

@@ -94,11 +94,12 @@ class Samples(Instrument):
                     return (), []
                 return naming.in_words(blame.in_collation(failure, facts, indices), facts.dataset, indices)
             batches, site = self._memory.batches(), stack.site()
-            used = [] if device.is_capturing() else in_use.batches_in_use(batches, frames)
+            is_capturing = is_live and device.is_capturing()  # otherwise the device may be lost, and cannot be asked
+            used = [] if is_capturing else in_use.batches_in_use(batches, frames)
             if failure is None:
                 return naming.in_words(blame.only_the_batch(batches, used))
             inquiry = blame.Inquiry(failure, batches, used, is_live)
-            found = inquiry.blame(may_load=self._futile_loads[site] < _MOST_FUTILE_LOADS and not device.is_capturing())
+            found = inquiry.blame(may_load=self._futile_loads[site] < _MOST_FUTILE_LOADS and not is_capturing)
             self._futile_loads[site] = 0 if found.culprits else self._futile_loads[site] + inquiry.has_loaded
             if found.batch is not None:
                 found.batch.loader_pass.refused.add(found.batch.number)

@@ -12,7 +12,7 @@ from ...runtime.tensors import unravel
 from . import experiments
 from .alignment import layouts
 from .experiments import Sighting
-from .failure import EDGES, Failure
+from .failure import EDGES, Failure, name_of
 from .fields import FieldFinder, Source, rows_of
 from .memory import Batch, Field
 from .reloading import Loads, in_bounded_time, spread_over
@@ -29,8 +29,9 @@ class Doubt(enum.Enum):
     MADE_LATER = "No field of it equals these values, so they were made or rearranged after it was loaded."
     MADE_BY_COLLATE = (
         "None of its samples shows the value when loaded again alone, so the collate function or a random transform "
-        "made it."
+        "put it there."
     )
+    PADDING = "The value fills the end of several samples, as padding does."
     UNPROVEN = "There is no proof that any one of its samples holds the value."
     ALL_TOO_LONG = "All its samples are equally long."
     NO_INDICES = ""
@@ -73,7 +74,9 @@ def _by_loading(loads: Loads, facts: LoaderFacts, indices: Any, experiment: Any)
     for _ in range(_ROUNDS):
         results = loads(facts, experiment, requests)
         if culprits := _culprits(samples, results):
-            return Blame(None, culprits)
+            runs = [culprit.sighting.run_at_an_end for culprit in culprits]
+            is_padding = len(runs) > 1 and min(runs) > 0 and max(runs) > 1
+            return Blame(None, doubt=Doubt.PADDING) if is_padding else Blame(None, culprits)
         if len(results) < len(requests) or any(isinstance(result, Exception) for result in results):
             return Blame(None)
     return Blame(None, doubt=Doubt.MADE_BY_COLLATE)
@@ -173,8 +176,21 @@ class Inquiry:
             graphs = loads(facts, experiments.Graph(facts, field.path), requests)
             if culprits := _culprits(samples, experiments.past_their_own_nodes(field.values, graphs, failure.bad)):
                 return Blame(batch, culprits, source=source)
-        blame = _by_loading(loads, facts, indices, experiments.HoldsTheValue(facts, field.path, failure.bad))
-        return blame._replace(batch=batch, source=source)
+        experiment = experiments.HoldsTheValue(facts, field.path, failure.bad)
+        blame = _by_loading(loads, facts, indices, experiment)._replace(batch=batch, source=source)
+        if not blame.culprits or field.values is None or not isinstance(indices, tuple):
+            return blame
+        # A dataset with state may give other data than it did for the batch.
+        again = _by_loading(loads, facts, tuple(culprit.index for culprit in blame.culprits), experiment)
+        is_too_many = sum(culprit.sighting.bad_values for culprit in again.culprits) > self._count_bad(batch, field)
+        return blame._replace(culprits=() if is_too_many else again.culprits)
+
+    def _count_bad(self, batch: Batch, field: Field) -> int:
+        """Also in the fields of the same name, since each sample may have its own."""
+        alike = [other for other in batch.fields if name_of(other.path) == name_of(field.path)]
+        counts = [self._failure.bad.found_in(each.values).sum() for each in alike if each.values is not None]
+        assert field.values is not None
+        return max(int(sum(counts)), int(self._failure.bad.found_in(field.values).sum()))
 
     def _sequences(self, batch: Batch) -> tuple[Field, int] | None:
         """For positions that count past their table: the field that is as long, and the length that fits."""

@@ -27,11 +27,19 @@ class Sighting(NamedTuple):
     position: Shape = ()
     name: tuple[str, Any] | None = None  # the sample's own
     length: int = 0
+    bad_values: int = 0  # how many it puts into the field
+    run_at_an_end: int = 0  # their number, if they are all there, as padding is
     graph: tuple[Tensor, int] | None = None  # its edges, and its count of nodes
 
 
 def first_position(marked: Tensor) -> Shape:
     return unravel(int(torch.nonzero(marked.reshape(-1), as_tuple=True)[0][0]), marked.shape)
+
+
+def _end_run(marked: Tensor) -> int:
+    flat, count = marked.reshape(-1), int(marked.sum())
+    is_a_sequence = len(flat) == max(marked.shape, default=0) > count > 0
+    return count if is_a_sequence and (flat[:count].all() or flat[-count:].all()) else 0
 
 
 class Replay:
@@ -91,7 +99,8 @@ class HoldsTheValue(_OfOneSample):
         for part, where in holders[:_MOST_PARTS_TO_MEND] if before else ():
             after = unless_it_fails(lambda: self._count_once_mended(sample, part, where))  # noqa: B023
             if not isinstance(after, Exception) and after < before:
-                return Sighting(part.path, first_position(where))
+                count = min(before - after, int(where.sum()))  # a collate function may repeat a sample that is alone
+                return Sighting(part.path, first_position(where), bad_values=count, run_at_an_end=_end_run(where))
         return None
 
     def _count_once_mended(self, sample: Any, part: Part, where: Tensor) -> int:
@@ -107,6 +116,21 @@ class HoldsTheValue(_OfOneSample):
         except InvalidInputError as refusal:
             return refusal.count or 1
         return 0
+
+
+class GetsPadded(_OfOneSample):
+    """Whether the bad values are padding that the collate function adds even to one sample."""
+
+    def __init__(self, facts: LoaderFacts, bad: BadValues) -> None:
+        super().__init__(facts, None)
+        self._bad = bad
+
+    def examine(self, sample: Any) -> Sighting | None:
+        own = (part.values for part in parts_of(sample) if part.values.numel() > 1)
+        if any(self._bad.found_in(values).any() for values in own):
+            return None
+        padded = (part for part in parts_of(self.collated(sample)) if _end_run(self._bad.found_in(part.values)))
+        return next((Sighting(part.path) for part in padded), None)
 
 
 class Length(_OfOneSample):

@@ -35,7 +35,7 @@ class BadValues(NamedTuple):
     low: float
     high: float
     ignore: int | None = None
-    only: frozenset[int] | None = None  # of those out of range, the ones that the failing tensor holds
+    only: frozenset[float] | None = None  # of those out of range, the ones that the failing tensor holds
 
     def out_of_range(self, tensor: Tensor) -> Tensor:
         values = tensor.cpu().double() if tensor.is_floating_point() else tensor.cpu().long()

@@ -9,10 +9,10 @@ from typing import Iterable, Iterator, NamedTuple, Sequence
 import torch
 from torch import Tensor
 
-from ...runtime import stack
+from ...runtime import stack, tags
 from ...runtime.batches import contents_of
 from ...runtime.tensors import holds_its_data
-from .memory import LARGEST_COPY, Batch, Field
+from .memory import LARGEST_COPY, TAG, Batch, Field
 from .passes import Pass
 
 _MOST_TENSORS = 1000
@@ -22,6 +22,7 @@ class _Variable(NamedTuple):
     distance: int  # from the failure: frames count for more than containers
     address: int
     values: Tensor | None
+    is_tagged: bool  # as the tensors of a batch are that were not copied
 
 
 class _Presence(NamedTuple):
@@ -64,7 +65,7 @@ def _presence(batch: Batch, variables: dict[torch.Size, list[_Variable]]) -> _Pr
 def _holds(variable: _Variable, field: Field) -> bool:
     ours, theirs = field.values, variable.values
     if ours is None or theirs is None or ours.dtype != theirs.dtype:
-        return ours is None and variable.address == field.address
+        return ours is None and variable.is_tagged and variable.address == field.address
     return bool(((ours == theirs) | ((ours != ours) & (theirs != theirs))).all())
 
 
@@ -77,7 +78,8 @@ def _variables(frames: Iterable[FrameType], shapes: set[torch.Size]) -> dict[tor
     for distance, tensor in nearest.values():
         is_small = tensor.numel() * tensor.element_size() <= LARGEST_COPY
         values = tensor.detach().cpu() if is_small and tensor.element_size() != 2 else None  # old torch lacks half's ==
-        by_shape[tensor.shape].append(_Variable(distance, tensor.data_ptr(), values))
+        is_tagged = tags.CAN_TAG and hasattr(tensor.untyped_storage(), TAG)
+        by_shape[tensor.shape].append(_Variable(distance, tensor.data_ptr(), values, is_tagged))
     return by_shape
 
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...runtime import internals
+from ...runtime import internals, tags
 from ...runtime.batches import Path, contents_of, names_in
 from ...runtime.tensors import holds_its_data, is_dense
 from .passes import Pass
@@ -23,6 +23,7 @@ from .passes import Pass
 MOST_BATCHES = 64  # a trainer may gather this many for one step, and a host that does not wait runs ahead too
 LARGEST_COPY = 128 << 10  # bytes
 MOST_FIELDS = 64
+TAG = "_torchguard_batch"
 _MOST_BYTES = 16 << 20
 _MOST_INDICES_IN_AN_ARRAY = 1 << 13  # a list has cost the loader more than it costs us, but an array has not
 
@@ -162,6 +163,8 @@ def _field_of(path: Path, original: Tensor) -> Field:
     is_on_host = tensor.device.type == "cpu"
     # A copy holds no shared or pinned memory, and cannot change.
     values = tensor.clone() if is_on_host and _bytes_of(tensor) <= LARGEST_COPY else None
+    if values is None and tags.CAN_TAG:  # its address alone may be that of another tensor later
+        setattr(tensor.untyped_storage(), TAG, True)
     return Field(path, tensor.shape, tensor.dtype, values, tensor.data_ptr() if is_on_host or tensor.is_cuda else 0)
 
 

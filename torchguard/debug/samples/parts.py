@@ -59,7 +59,7 @@ def _as_tensor(value: Any) -> Tensor | None:
         if value.dtype.kind not in "iufb":
             return None
         return torch.as_tensor(value.astype("float64" if value.dtype.kind == "f" else "int64"))
-    kinds = set(map(type, value)) if type(value) in (list, tuple) else {type(value)}
+    kinds = set(map(type, value)) if type(value) is list else {type(value)}  # a tuple is a record of several fields
     if not kinds or not kinds <= {int, float}:
         return None
     tensor = unless_it_fails(lambda: torch.tensor(value, dtype=torch.float64 if float in kinds else torch.int64))
@@ -123,8 +123,8 @@ def overwritten(part: Part, where: Tensor, number: float) -> Any:
         array = original.copy()
         array[where.numpy()] = number
         return array
-    if isinstance(original, (list, tuple)):
-        return type(original)(type(old)(number) if is_hit else old for old, is_hit in zip(original, where.tolist()))
+    if isinstance(original, list):
+        return [type(old)(number) if is_hit else old for old, is_hit in zip(original, where.tolist())]
     return type(original)(number)
 
 

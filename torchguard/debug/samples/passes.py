@@ -78,11 +78,11 @@ def _fetches_whole_batches(dataset: Any) -> bool:
 
 
 class PassLog:
-    """The passes that a block has begun, by which a block around a loop is told from one around a step."""
+    """What a block has done with DataLoaders, by which a block around a loop is told from one around a step."""
 
     def __init__(self, has_failed: Callable[[], bool]) -> None:
         self.begun: list[Pass] = []
-        self.drew_on_an_older_one = False
+        self.older: dict[Pass, int] = {}  # that it has drawn on, with how many batches each had delivered before
         self._has_failed = has_failed
 
     def begin(self, loader_pass: Pass, iterator: Any) -> None:
@@ -90,7 +90,8 @@ class PassLog:
         weakref.finalize(iterator, self._forget_a_peek, loader_pass)
 
     def draw_on(self, loader_pass: Pass) -> None:
-        self.drew_on_an_older_one |= loader_pass not in self.begun
+        if loader_pass not in self.begun:
+            self.older.setdefault(loader_pass, loader_pass.delivered)
 
     def _forget_a_peek(self, loader_pass: Pass) -> None:
         """As `next(iter(loader))` is."""

@@ -63,16 +63,22 @@ class Reloader(contextlib.AbstractContextManager):  # type: ignore[type-arg]
         self._requests: list[Any] = []
         self._iterator: Any = None
         options: dict[str, Any] = {"timeout": timeout} if facts.has_workers else {}
-        if facts.has_workers and BUILD.release >= (1, 8):
+        self._keeps_its_worker = facts.has_workers and BUILD.release >= (1, 8)
+        if self._keeps_its_worker:
             options["persistent_workers"] = True
         self._loader = loader_like(facts, self._requests, collate, int(facts.has_workers), **options)
 
     def load(self, requests: Sequence[Any]) -> Iterator[Any]:
+        if not self._keeps_its_worker:
+            self.close()  # left to the garbage collector, that can hang on old torch
         self._requests[:] = requests
         self._iterator = iter(self._loader)
         return results_of(self._iterator)
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         internals.loaders.stop_workers(self._iterator)
 
 

@@ -14,6 +14,8 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from ...runtime import internals
 from ...state import faults
+from ..samples.experiments import GetsPadded, Sighting
+from ..samples.failure import BadValues
 from ..samples.loading import underlying
 from ..samples.parts import copy_of, own_name
 from ..samples.reloading import Reloader, loader_like, results_of, spread_over, worker_options
@@ -49,6 +51,9 @@ class Feed(contextlib.ExitStack):
 
     def load(self, item: Item) -> tuple[str, Any] | Exception | None:
         """The sample's own name, or the error that loading it raises."""
+        raise NotImplementedError
+
+    def gets_padded(self, item: Item, bad: BadValues) -> bool:
         raise NotImplementedError
 
     def number(self, item: Item) -> Any:
@@ -96,7 +101,8 @@ class IndexedFeed(Feed):
         super().__init__(loader)
         self._sampler = _keeping_the_last(loader.batch_sampler if self.facts.makes_batches else loader.sampler)
         self._takes_lists = self.facts.makes_batches
-        self._parts = self.enter_context(Reloader(self.facts, self.facts.collate, self._timeout))
+        self._parts = self.enter_context(Reloader(self.facts, _OnCopies(self.facts.collate), self._timeout))
+        self._padding: dict[BadValues, Reloader] = {}
         self._names = self.enter_context(Reloader(self.facts, _name_of_first, self._timeout))
 
     def count_batches(self) -> int | None:
@@ -125,6 +131,14 @@ class IndexedFeed(Feed):
         (name,) = self._names.load([self._request([item])])
         return name
 
+    def gets_padded(self, item: Item, bad: BadValues) -> bool:
+        if bad not in self._padding:
+            for earlier in self._padding.values():  # so that few workers are alive
+                earlier.close()
+            self._padding = {bad: self.enter_context(Reloader(self.facts, GetsPadded(self.facts, bad), self._timeout))}
+        (sighting,) = self._padding[bad].load([self._request([item])])
+        return isinstance(sighting, Sighting)
+
     def _request(self, items: Sequence[Item]) -> Any:
         return list(items) if self._takes_lists else items[0]
 
@@ -134,6 +148,16 @@ class IndexedFeed(Feed):
     def elsewhere(self, size: int) -> list[Sequence[Item]]:
         indices = spread_over(self.facts.dataset, _LOTS_ELSEWHERE * size)
         return [indices[start : start + size] for start in range(0, len(indices), size)]
+
+
+class _OnCopies:
+    """A collate function may change its samples, and here it meets each one many times."""
+
+    def __init__(self, collate: Any) -> None:
+        self._collate = collate
+
+    def __call__(self, fetched: Any) -> Any:
+        return self._collate(copy_of(fetched))
 
 
 def _name_of_first(fetched: Any) -> tuple[str, Any] | None:
@@ -199,9 +223,12 @@ class StreamFeed(Feed):
         for item in items:
             if isinstance(item.sample, _Unloadable):
                 return item.sample.error()
-        samples = [copy.copy(item.sample) if type(item.sample) is dict else item.sample for item in items]
+        samples = [item.sample for item in items]
         try:
-            return self.facts.collate(samples if self.facts.makes_batches else copy_of(samples[0]))
+            # torch's own function changes no sample, and copies would slow a quick scan.
+            is_torchs = self.facts.makes_batches and internals.loaders.is_torchs_collate(self.facts.collate)
+            collate = self.facts.collate if is_torchs else _OnCopies(self.facts.collate)
+            return collate(samples if self.facts.makes_batches else samples[0])
         except Exception as error:
             if faults.is_interruption(error):
                 raise
@@ -209,6 +236,10 @@ class StreamFeed(Feed):
 
     def load(self, item: Item) -> Any:
         return item.sample.error() if isinstance(item.sample, _Unloadable) else own_name(item.sample)
+
+    def gets_padded(self, item: Item, bad: BadValues) -> bool:
+        fetched = [item.sample] if self.facts.makes_batches else item.sample
+        return isinstance(faults.unless_it_fails(lambda: GetsPadded(self.facts, bad)(fetched)), Sighting)
 
     def number(self, item: Item) -> Any:
         return item.position

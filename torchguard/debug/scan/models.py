@@ -20,12 +20,18 @@ _MOST_BYTES_OF_WEIGHTS = 256 << 20
 class ModelState:
     def __init__(self) -> None:
         modules = all_modules()
+        # All the attributes, since a cached table has to go with its length, and a hidden state may be no buffer.
+        self._attributes = [(vars(module), dict(vars(module))) for module in modules if not _is_lazy(module)]
         self._flags = [(module, module.training) for module in modules if "training" in vars(module)]
         self._slots = [(buffers, dict(buffers.items())) for buffers in map(internals.modules.buffers_of, modules)]
         self._buffers = _copies(buffer for _, saved in self._slots for buffer in saved.values())
         self._weights = _copies(_weights_to_copy(modules))
 
-    def restore_buffers(self) -> None:
+    def restore_state(self) -> None:
+        for attributes, earlier in self._attributes:
+            for name in attributes.keys() - earlier.keys():
+                del attributes[name]
+            attributes.update(earlier)
         for buffers, saved in self._slots:
             for name, buffer in saved.items():
                 if name in buffers and buffers[name] is not buffer:
@@ -35,7 +41,7 @@ class ModelState:
     def restore(self) -> None:
         for module, was_training in self._flags:
             module.training = was_training
-        self.restore_buffers()
+        self.restore_state()
         _put_back(self._weights)
 
 
@@ -46,6 +52,11 @@ def preserved() -> Iterator[ModelState]:
         yield state
     finally:
         state.restore()
+
+
+def _is_lazy(module: Module) -> bool:
+    """Its first call changes its class, which cannot be undone."""
+    return hasattr(type(module), "has_uninitialized_params")
 
 
 def _has_values(tensor: Tensor | None) -> bool:

@@ -5,12 +5,20 @@ from __future__ import annotations
 import itertools
 from typing import Callable, Iterator, NamedTuple, Sequence
 
+from ...runtime import internals
+from ..samples.failure import BadValues
 from .feeds import Feed, Item
 from .trials import Fault, Runner, Stage
 
 Items = Sequence[Item]
 
+_REPEATS = 3  # a collate function or a step may fail at random, whatever the sample
+_TRIES_OF_A_RANDOM_SAMPLE = 16
 _FEW_CONTROLS, _MANY_CONTROLS = 6, 32  # a refusal of most samples is still about the data, so it gets more
+_HAS_STATE = (
+    "scan cannot tell which samples are bad, because samples that have passed now fail too. The step or the dataset "
+    "keeps some state, which a failure or a second load has changed."
+)
 
 
 class Verdict(NamedTuple):
@@ -60,6 +68,10 @@ class Narrower:
         self._collate_faults += fault.stage is Stage.COLLATE
         failing = ((item, self._with_its_stage(item, alone)) for item, alone in self._failing_alone(items))
         guilty = [(item, alone) for item, alone in failing if self._fails_in_company(item, alone)]
+        guilty = [(item, alone) for item, alone in guilty if not self._is_padding(item, alone)]
+        guilty = guilty or self._failing_at_times(items, fault)
+        if guilty and all(self._trial(self._in_company([])) for _ in range(_REPEATS)):
+            raise RuntimeError(_HAS_STATE) from fault.error
         is_dropped = self._feed.drops_last and len(items) < self._size  # so the step need not take a batch this short
         size = self._size if is_dropped else len(items)
         shared = self._trial_without(items, guilty, size)
@@ -102,10 +114,41 @@ class Narrower:
 
     def _fails_in_company(self, item: Item, alone: Fault) -> bool:
         """Alone, a sample whose labels are all ignored gives NaN, and one that the collator drops leaves no batch."""
-        if alone.stage is Stage.LOAD or self._size == 1:
+        if alone.stage is Stage.LOAD:
             return True
-        fault = self._trial(self._in_company([item]))
-        return fault is not None and (fault.kind == alone.kind or alone.finding is not None)
+        company = self._in_company([item])
+
+        def fails(items: Items) -> bool:
+            fault = self._trial(items)
+            return fault is not None and (
+                fault.kind == alone.kind or fault.stage is Stage.COLLATE or bool(alone.finding)
+            )
+
+        # A graph's stray edge lands in the next graph, unless it comes last.
+        return any(all(fails(order) for _ in range(_REPEATS)) for order in (company, company[::-1]))
+
+    def _is_padding(self, item: Item, alone: Fault) -> bool:
+        finding = alone.finding
+        if finding is None or finding.survey is None or len(finding.survey.few) != 1 or finding.size == 1:
+            return False
+        required, value = finding.requirement, finding.survey.value
+        bad = BadValues(required.low, required.high, required.ignore, only=frozenset([value]))
+        return self._feed.gets_padded(item, bad)
+
+    def _failing_at_times(self, items: Items, fault: Fault) -> list[tuple[Item, Fault]]:
+        """A random crop shows a bad pixel only at times. With torch's collate function, its row tells the sample."""
+        finding = fault.finding
+        is_torchs = internals.loaders.is_torchs_collate(self._feed.facts.collate)
+        if not (is_torchs and finding and finding.position and finding.shape[0] == len(items)):
+            return []
+
+        def faults_of(item: Item) -> list[Fault]:
+            tries = (self._trial(self._filled([item])) for _ in range(_TRIES_OF_A_RANDOM_SAMPLE))
+            return [found for found in tries if found is not None and found.kind == fault.kind]
+
+        suspect = items[finding.position[0]]
+        own = faults_of(suspect)
+        return [(suspect, own[0])] if len(own) > 1 and not any(map(faults_of, self._good[:_REPEATS])) else []
 
     def _odd_ones(self, items: Items, guilty: list[tuple[Item, Fault]]) -> list[tuple[Item, Fault]]:
         """Those that cannot be collated with the others, as for their shape, where most batches can be."""

@@ -20,8 +20,8 @@ _QUICK_MISSES = (
     "fault that lies in text, in one column of a field or in a combination of values, and a NaN that the model makes."
 )
 _TOGETHER = (
-    "Each of their samples passes alone, so look at what the collate function adds, such as a pad token, and at what "
-    "the step needs of a batch."
+    "No one sample is proven to cause this, so look at what the collate function adds, such as a pad token, at what is "
+    "random, and at what the step needs of a batch."
 )
 _FLEETING = "They passed when they were loaded again, so suspect a random transform, or something random in the step."
 _NOT_FINITE = 'Look for NaN in these samples, or run one under guard(finite="op") to find the op that makes it.'
@@ -71,8 +71,9 @@ def _groups(tally: Tally, facts: LoaderFacts) -> Iterator[str]:
         yield _in_words(f"{_counted(group.count, 'sample', 'samples')}{happens}", "samples", group, cause)
     for group in tally.of_batches.values():
         finding = group.first.finding
+        hint = hints.hint(finding) if finding and finding.survey else None
         title = f"{_counted(group.count, 'batch', 'batches')}, and no single sample"
-        yield _in_words(title, "batches", group, _TOGETHER, finding and finding.survey and hints.hint(finding))
+        yield _in_words(title, "batches", group, _TOGETHER, None if hints.is_about_strays(hint) else hint)
     for group in tally.fleeting.values():
         yield _in_words(f"{_counted(group.count, 'batch', 'batches')}, only once", "batches", group, _FLEETING)
 

@@ -70,7 +70,7 @@ class Runner:
         except Exception as error:
             if faults.is_interruption(error) or isinstance(error, KernelError) or device.is_kernel_failure(error):
                 raise
-            self._models.restore_buffers()  # or a NaN in a running mean would spoil the next batch
+            self._models.restore_state()  # or a NaN in a running mean would spoil the next batch
             is_refusal = found and notes.refusal_behind(error) is not None
             return Fault(Stage.STEP, error, found[-1] if is_refusal else None)
         finally:

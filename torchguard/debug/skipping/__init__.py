@@ -46,7 +46,7 @@ class Skipping:
         self._steps = self._skipped = self._in_a_row = 0
         self._samples: set[Any] = set()
         self._has_warned = False
-        self._fetches_for_itself = False  # from an iterator that outlives the block, and that it may have to renew
+        self._drawn_on: set[int] = set()  # the ids of datasets whose passes outlive the block, which may renew them
 
     @property
     def count(self) -> int:
@@ -76,7 +76,7 @@ class Skipping:
         _backward_passes.stop()
         step.block.__exit__(kind, error, traceback)
         self._steps += 1
-        self._fetches_for_itself |= step.passes.drew_on_an_older_one
+        self._drawn_on.update(older.dataset_id for older in step.passes.older)
         if error is None:
             self._in_a_row = 0
         is_skipped = error is not None and self._skip(step, error, traceback)
@@ -108,13 +108,19 @@ class Skipping:
             return "one rank of a distributed job must not skip alone: the ranks would run a step apart"
         if torch.cuda.is_initialized() and device.is_dead():
             return "the GPU context is lost"
-        if step.passes.begun and not self._fetches_for_itself:
+        if self._holds_a_loop(step.passes):
             return _AROUND_A_LOOP
         if spoilt := reach and attempt(lambda: next(reach.spoilt(), None)):
             return f"{spoilt} is already NaN, and skipping would not mend it"
         if self._in_a_row >= self._limit:
             return f"{self._limit} in a row were skipped before it, which is the limit"
         return None
+
+    def _holds_a_loop(self, passes: PassLog) -> bool:
+        if any(begun.dataset_id not in self._drawn_on for begun in passes.begun):
+            return True
+        # The loop's iterator may be made just before the block, as by `enumerate(loader)`.
+        return self._steps == 1 and any(not before and older.delivered > 1 for older, before in passes.older.items())
 
     def _warn_if_many(self) -> None:
         if not self._has_warned and self._steps >= _FEWEST_STEPS_FOR_A_SHARE and 10 * self._skipped > self._steps:
