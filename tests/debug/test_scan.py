@@ -289,7 +289,7 @@ def test_quick_sees_a_value_in_the_hole_that_ignore_index_leaves(ignored, stray,
     step = Counted(lambda batch: F.cross_entropy(torch.ones(len(batch), 20), batch.long(), ignore_index=ignored))
     found = scan(DataLoader(labels, 50), step, quick=True)
     assert found.samples == (1500,) and "2 of 40 batches went through the model" in str(found)
-    assert "It can miss" in str(found) and step.calls < 20
+    assert "It can miss" in str(found) and step.calls < 30
 
 
 @since(2, 4)
@@ -305,7 +305,7 @@ def test_ctrl_c_prints_what_was_found_and_puts_the_model_back(capsys):
     norm, calls = nn.BatchNorm1d(4), itertools.count()
 
     def step(batch):
-        if next(calls) == 40:
+        if next(calls) == 46:
             raise KeyboardInterrupt
         return loss_of({**batch, "x": norm(batch["x"])})
 
@@ -354,7 +354,7 @@ def test_padding_to_a_fixed_length_is_nobodys_fault_either(make):
 def test_a_collate_function_that_fails_at_random_gets_no_sample_blamed():
     def corrupt(samples):
         batch = default_collate(samples)
-        return {**batch, "label": batch["label"].masked_fill(torch.rand(len(samples)) < 0.03, 3)}
+        return {**batch, "label": batch["label"].masked_fill(torch.rand(len(samples)) < 0.1, 3)}
 
     found = scan(DataLoader(rows(strays=()), 8, collate_fn=corrupt), loss_of)
     assert found.samples == () and "only once" in str(found)

@@ -349,37 +349,32 @@ def is_about_strays(advice: str | None) -> bool:
     return advice is None or advice.endswith(TO_FIND_ALL)
 
 
+def _a_class_is_missing(clues: Clues, share: float) -> str | None:
+    """The bad labels continue the valid ones, and are about as common as a class is."""
+    survey = clues.survey
+    if not (clues.finding.concerns_labels and survey.least == clues.size):
+        return None
+    extra_classes = survey.most + 1 - clues.size
+    has_gaps = bool(survey.few) and 2 * len(survey.few) <= extra_classes
+    if has_gaps or share < min(_MOST_STRAYS, extra_classes / (survey.most + 1) / 4):
+        return None
+    if survey.few == [clues.size] and survey.least_valid > 0 and survey.valid >= 5 * clues.size:
+        return "No label is 0, so they may start at 1. Classes start at 0: subtract 1 from the labels."
+    special = _labels_hold_an_added_token(clues) or _detector_counts_the_background(clues)
+    return special or f"A class is missing: give the model {survey.most + 1} outputs or more."
+
+
 def hint_for_a_dataset(finding: Finding, bad_samples: int, samples: int) -> str | None:
     """The finding's survey covers all the bad samples. Their share tells what one batch could not."""
     assert finding.survey is not None
     clues = Clues(finding.requirement, finding.survey, finding.module, finding.layer, finding)
-    survey, share = finding.survey, bad_samples / samples
-    if (
-        finding.concerns_labels
-        and clues.all_too_large
-        and survey.least == clues.size
-        and bad_samples >= _FEWEST_OF_A_CLASS
-    ):
-        extra_classes = survey.most + 1 - clues.size
-        fair_share = extra_classes / (survey.most + 1)
-        if share >= min(_MOST_STRAYS, fair_share / 4) and (not survey.few or 2 * len(survey.few) > extra_classes):
-            of_all = f"{share:.1%} of the samples are too many for strays."
-            if survey.few == [clues.size] and survey.least_valid > 0 and survey.valid >= 5 * clues.size:
-                return f"{of_all} No label is 0, so they start at 1. Classes start at 0: subtract 1 from the labels."
-            special = _labels_hold_an_added_token(clues) or _detector_counts_the_background(clues)
-            return f"{of_all} " + (special or f"A class is missing: give the model {survey.most + 1} outputs or more.")
-    usual = hint(finding)
-    if share >= _MOST_STRAYS and bad_samples >= _FEWEST_OF_A_CLASS:
-        return (
-            f"{share:.1%} of the samples are too many for strays. Map or ignore these values."
-            if is_about_strays(usual)
-            else usual
-        )
+    share, usual = bad_samples / samples, hint(finding)
+    cause = _a_class_is_missing(clues, share)
+    if bad_samples >= _FEWEST_OF_A_CLASS and (cause or share >= _MOST_STRAYS):
+        cause = cause or ("Map or ignore these values." if is_about_strays(usual) else usual)
+        return f"{share:.1%} of the samples are too many for strays. {cause}"
     verdict = "are strays. Mend them, or drop them" if bad_samples > 1 else "is a stray. Mend it, or drop it"
     strays = f"{bad_samples:,} of {samples:,} {verdict}."
-    has_its_own_cause = (
-        finding.concerns_positions
-        or survey.not_finite
-        or (finding.concerns_labels and finding.size > 1 and (_mask_holds_255(clues) or _mask_was_blended(clues)))
-    )
+    is_a_mask = finding.concerns_labels and finding.size > 1 and (_mask_holds_255(clues) or _mask_was_blended(clues))
+    has_its_own_cause = is_a_mask or finding.concerns_positions or finding.survey.not_finite
     return f"{strays} {usual}" if has_its_own_cause and not is_about_strays(usual) else strays

@@ -17,7 +17,7 @@ _TRIES_OF_A_RANDOM_SAMPLE = 16
 _FEW_CONTROLS, _MANY_CONTROLS = 6, 32  # a refusal of most samples is still about the data, so it gets more
 _HAS_STATE = (
     "scan cannot tell which samples are bad, because samples that have passed now fail too. The step or the dataset "
-    "keeps some state, which a failure or a second load has changed."
+    "fails at random, or keeps some state that a failure or a second load has changed."
 )
 
 
@@ -124,6 +124,8 @@ class Narrower:
                 fault.kind == alone.kind or fault.stage is Stage.COLLATE or bool(alone.finding)
             )
 
+        if not all(fails(self._filled([item])) for _ in range(_REPEATS)):
+            return False
         # A graph's stray edge lands in the next graph, unless it comes last.
         return any(all(fails(order) for _ in range(_REPEATS)) for order in (company, company[::-1]))
 
