@@ -39,11 +39,15 @@ def any_rank(flags: Sequence[torch.Tensor], groups: Iterable[Any]) -> bool:
     """Whether any of the flags is set on any rank. Every rank of the groups has to ask."""
     vote = None
     for group in groups:
-        place = "cuda" if distributed.get_backend(group) == "nccl" else flags[0].device
-        vote = (
-            torch.stack([flag.to(place, non_blocking=place == "cuda") for flag in flags]).sum()
-            if vote is None
-            else vote
-        )
+        place = _device_for_a_vote(group)
+        if vote is None:
+            vote = torch.stack([flag.to(place, non_blocking=place != "cpu") for flag in flags]).sum()
+        vote = vote.to(place)
         distributed.all_reduce(vote, group=group)
     return bool(vote)
+
+
+def _device_for_a_vote(group: Any) -> str:
+    """The same on every rank, whatever its flags are on. A group made with no backend's name reports none."""
+    devices = [pair.partition(":")[0] for pair in distributed.get_backend_config(group).split(",")]
+    return "cpu" if "cpu" in devices else devices[0]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ...runtime import internals
+from ...runtime import internals, stack
 
 _ROUNDS_TO_ZERO = 2**-25
 
@@ -29,6 +29,17 @@ def _at_risk(group: dict[str, Any]) -> list[Tensor]:
 
 def members(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def is_within_its_own_step(optimizer: Optimizer) -> bool:
+    """As when a subclass calls `super().step()`."""
+    overrides_a_step = sum("step" in vars(kind) for kind in type(optimizer).__mro__) > 2
+    return overrides_a_step and internals.optimizers.steps_underway(optimizer, stack.frames()) > 1
+
+
+def steps_to_every_point(optimizer: Optimizer) -> bool:
+    """Whether it goes on from each point at which it calls the closure, and so makes no line search."""
+    return type(optimizer) is torch.optim.LBFGS and optimizer.param_groups[0]["line_search_fn"] is None
 
 
 class Optimizers:

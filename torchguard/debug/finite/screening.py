@@ -9,8 +9,9 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor
 
-from ...runtime import internals, job, stack
+from ...runtime import device, internals, job, stack
 from ...runtime.tensors import holds_its_data
+from ...state.faults import absorb
 from ...state.policy import Policy
 
 RULE = "finite"  # as the report calls it
@@ -70,9 +71,13 @@ def _voted(
 ) -> list[int]:
     """The vote has to be exact, since a false alarm would stop the other ranks."""
     suspicions = [~total.isfinite() for total in totals.values()]
-    if not job.any_rank([*suspicions, torch.tensor(is_bad_here)], groups):
-        return []
-    bad = _exactly(readable)
-    if not job.any_rank([torch.tensor(bool(bad) or is_bad_here)], groups):
-        return []
-    return bad or [ELSEWHERE]
+    try:
+        if not job.any_rank([*suspicions, torch.tensor(is_bad_here)], groups):
+            return []
+        bad = _exactly(readable)
+        return (bad or [ELSEWHERE]) if job.any_rank([torch.tensor(bool(bad) or is_bad_here)], groups) else []
+    except Exception as error:
+        if device.is_kernel_failure(error):
+            raise
+        absorb(error, "asking the other ranks for NaN")
+        return _exactly(readable)  # this rank at least must not step on it

@@ -22,7 +22,7 @@ from ...runtime.tensors import holds_its_data, is_dense
 
 _MOST_NODES = 50_000
 _ONLY_MOVE_VALUES = re.compile(
-    r"view|reshape|t$|transpose|permute|squeeze|expand|select|slice|clone|alias|split|unbind"
+    r"view|reshape|^t$|transpose|permute|squeeze|expand|select|slice|clone|alias|split|unbind"
 )
 _NOT_MADE_YET = getattr(torch.nn.parameter, "UninitializedTensorMixin", ())  # of a lazy module
 CHECK_THE_DATA = "Find it in the data, or in the code that prepares it, such as a division by a spread of 0."
@@ -64,6 +64,10 @@ def bad_buffers(model: Module) -> Iterator[tuple[str, Tensor]]:
 def parameters_behind(value: Tensor) -> set[int]:
     """Their ids."""
     return {id(node.variable) for node in _nodes(value.grad_fn) if hasattr(node, "variable")}
+
+
+def nodes_behind(value: Tensor) -> list[Any]:
+    return _nodes(value.grad_fn)
 
 
 def models_behind(value: Tensor) -> list[Module]:

@@ -14,6 +14,7 @@ from . import (
     modules,
     names,
     ops,
+    optimizers,
     scalers,
     tensors,
 )
@@ -32,6 +33,7 @@ __all__ = [
     "modules",
     "names",
     "ops",
+    "optimizers",
     "scalers",
     "tensors",
 ]
