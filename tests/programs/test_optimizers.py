@@ -100,3 +100,17 @@ def test_optimizers_whose_step_takes_other_things(run):
 
     model, x, closure.steps = run.place(torch.nn.Linear(2, 1)), run.randn(3, 2), 3
     return WithOptions(model.parameters(), 0.1).step(closure), WithModel(model.parameters(), 0.1).step(model)
+
+
+@correct_program(since=(2, 4))
+def test_an_optimizer_whose_own_hook_cleans_the_gradients(run):
+    weight = run.leaf(3)
+    optimizer = optim.SGD([weight], 0.1)
+
+    def clean(*_):
+        weight.grad.nan_to_num_(0, 0, 0)
+
+    optimizer.register_step_pre_hook(clean)
+    (weight * 0).sqrt().sum().backward()
+    optimizer.step()
+    return weight
