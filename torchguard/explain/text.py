@@ -37,8 +37,8 @@ def number(value: float) -> str:
     return str(value)
 
 
-def listing(items: Sequence[str]) -> str:
-    return items[0] if len(items) == 1 else f"{', '.join(items[:-1])} and {items[-1]}"
+def listing(items: Sequence[str], conjunction: str = "and") -> str:
+    return items[0] if len(items) == 1 else f"{', '.join(items[:-1])} {conjunction} {items[-1]}"
 
 
 def first_line(error: BaseException) -> str:

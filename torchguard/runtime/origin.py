@@ -83,9 +83,9 @@ def capture_whole(traced: Traced | None = None) -> Origin:
     return Origin(calls, [weakref.ref(module) for module, _ in running_modules()], is_whole=True, traced=traced)
 
 
-def running_modules() -> list[tuple[Module, FrameType]]:
+def running_modules(frames: Sequence[FrameType] | None = None) -> list[tuple[Module, FrameType]]:
     """The modules with a method on the stack, innermost first."""
-    methods = (frame for frame in stack.frames() if frame.f_code.co_varnames[:1] == ("self",))
+    methods = (frame for frame in frames or stack.frames() if frame.f_code.co_varnames[:1] == ("self",))
     owners = ((frame.f_locals.get("self"), frame) for frame in methods)
     return [(owner, frame) for owner, frame in owners if is_module(owner)]  # type: ignore[misc]
 

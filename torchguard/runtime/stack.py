@@ -19,6 +19,7 @@ from . import internals
 _OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _WRAPT = os.path.dirname(wrapt.__file__) + os.sep
+_OPTIMIZERS = os.path.join(_TORCH, "optim") + os.sep
 FUNCTIONAL = os.path.join(_TORCH, "nn", "functional.py")
 _PACKAGE_FOLDERS = (os.sep + "site-packages" + os.sep, os.sep + "dist-packages" + os.sep)
 _BY_PYG = re.compile(r"_(propagate|edge_updater)_\w{8}\.py$")  # PyG writes these for each layer, as temporary files
@@ -145,5 +146,18 @@ def functional_name() -> str | None:
 
 def is_called_by_the_engine() -> bool:
     """In a backward pass: whether a formula in C++ made the call, and no hook, custom function or checkpoint."""
-    caller = next((frame for frame in frames() if not internals.frames.is_dispatch_plumbing(frame)), None)
+    caller = _caller_of_a_mode()
     return caller is None or internals.frames.is_autograd_engine(caller)
+
+
+def is_called_by_an_optimizer() -> bool:
+    """By one of torch's own."""
+    caller = _caller_of_a_mode()
+    return caller is not None and caller.f_code.co_filename.startswith(_OPTIMIZERS)
+
+
+def _caller_of_a_mode() -> FrameType | None:
+    frame: FrameType | None = sys._getframe(1)
+    while frame and (roles[frame.f_code.co_filename] == OWN or internals.frames.is_dispatch_plumbing(frame)):
+        frame = frame.f_back
+    return frame

@@ -18,6 +18,8 @@ _builtin_nodes = private("torch._C._functions", (1, 5))
 _current_pass = private("torch._C._current_graph_task_id", (2, 0))
 _is_in_tls = private("torch._C._is_key_in_tls", (2, 4)) or never
 _get_from_tls = private("torch._C._get_obj_in_tls", (2, 4))
+RUN_ENGINE = "_engine_run_backward"  # in `torch.autograd`, for both `backward` and `grad`
+private(f"torch.autograd.{RUN_ENGINE}", (2, 4))
 
 
 def is_in_backward() -> bool:
@@ -46,6 +48,17 @@ def next_nodes(node: Any) -> tuple[Any, ...]:
     following = tuple(edge_node for edge_node, _ in node.next_functions)
     node.metadata["torchguard"] = following
     return following
+
+
+def next_edges(node: Any) -> list[tuple[Any, int]]:
+    """As `next_nodes`, each with the number of its forward op's result."""
+    next_nodes(node)
+    return list(node.next_functions)
+
+
+def saved_value(node: Any, name: str) -> Any:
+    """An argument of the forward op that is no tensor, or None."""
+    return getattr(node, f"_saved_{name}", None)
 
 
 def context_of_backward_caller() -> Context | None:

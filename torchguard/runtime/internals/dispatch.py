@@ -43,6 +43,12 @@ def writes_to_arguments(op: Any) -> bool:
     return bool(op._schema.is_mutable)
 
 
+def written_arguments(op: Any) -> tuple[tuple[int, str], ...]:
+    """Their positions and names."""
+    arguments = enumerate(op._schema.arguments)
+    return tuple((at, each.name) for at, each in arguments if each.alias_info is not None and each.alias_info.is_write)
+
+
 def is_overload(target: Any) -> bool:
     return isinstance(target, torch._ops.OpOverload)
 
