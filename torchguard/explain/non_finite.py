@@ -14,6 +14,9 @@ from .modules import Located
 from .text import Fact, compose, listing, whereabouts
 
 TO_FIND_THE_OP = 'To find the op that made it, rerun with finite="op" (`torchguard run --finite op`).'
+CHECK_THE_DATA = "Find it in the data, or in the code that prepares it, such as a division by a spread of 0."
+DATA_OR_NO_GRADIENT = f"It came in with the data, or an op that needs no gradient made it. {TO_FIND_THE_OP}"
+_MOST_ALTERNATIVES = 4
 
 
 class Phase(enum.Enum):
@@ -35,11 +38,34 @@ class Source:
     tensor: torch.Tensor | None = None  # the input or the parameter that holds it
     advice: str | None = TO_FIND_THE_OP
     samples: tuple[int, ...] = ()
+    used: torch.Tensor | None = None  # a mask of the input's elements that can have mattered. None stands for all
+    is_all_guilty: bool = True  # or else some of the input's bad values may have been discarded
+    rows: tuple[Sequence[torch.Tensor], Sequence[int]] | None = None  # of these inputs, for which an op made it
+    ignored_labels: torch.Tensor | None = None
 
     def facts(self) -> list[Fact]:
         labels = {"called": "made at", "inside": "made in"}
         made = [(labels[label], text) for label, text in whereabouts(self.lines) if label in labels]
         return [("source", self.what), *made, *self.more]
+
+
+def one_of(sources: Sequence[Source]) -> Source:
+    """For causes that cannot be told apart. It names no op, module or sample that they do not all share."""
+    if len(sources) == 1:
+        return sources[0]
+    shown = [source.what + "".join(f", at {site}" for site in source.lines[:1]) for source in sources]
+    if len(shown) > _MOST_ALTERNATIVES:
+        shown[_MOST_ALTERNATIVES - 1 : -1] = [f"one of {len(shown) - _MOST_ALTERNATIVES:,} others"]
+    phases, names, places = ({getattr(source, name) for source in sources} for name in ("phase", "op", "module"))
+    is_from_a_search = any(TO_FIND_THE_OP in (source.advice or "") for source in sources)
+    return Source(
+        phases.pop() if len(phases) == 1 else Phase.BACKWARD if Phase.BACKWARD in phases else Phase.FORWARD,
+        "one of these. The others may be harmless, as a NaN is that gets masked",
+        op=names.pop() if len(names) == 1 else None,
+        module=places.pop() if len(places) == 1 else None,
+        more=[("or" if at else "either", text) for at, text in enumerate(shown)],
+        advice=TO_FIND_THE_OP if is_from_a_search else None,
+    )
 
 
 def kind_of(tensor: torch.Tensor) -> str:
