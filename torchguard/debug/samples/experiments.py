@@ -30,6 +30,7 @@ class Sighting(NamedTuple):
     bad_values: int = 0  # how many it puts into the field
     run_at_an_end: int = 0  # their number, if they are all there, as padding is
     graph: tuple[Tensor, int] | None = None  # its edges, and its count of nodes
+    row: Tensor | None = None  # what it puts into the field
 
 
 def first_position(marked: Tensor) -> Shape:
@@ -75,6 +76,22 @@ class _OfOneSample:
         fields, path = {part.path: part.values for part in parts_of(self.collated(sample))}, self._path or ()
         renumbered = [(*path[:at], 0, *path[at + 1 :]) for at, key in enumerate(path) if isinstance(key, int)]
         return next((fields[each] for each in (path, *renumbered) if each in fields), None)
+
+
+class Row(_OfOneSample):
+    def examine(self, sample: Any) -> Sighting | None:
+        field = self.field(sample)
+        if field is None or field.shape[:1] != (1,):
+            return None
+        return Sighting(self._path or (), row=torch.empty(field.shape[1:], dtype=field.dtype).copy_(field[0]))
+
+
+def begins(row: Tensor, start: Tensor | None) -> bool:
+    """Whether the row is `start`, with padding after it at most."""
+    if start is None or start.dim() != row.dim() or any(own > size for own, size in zip(start.shape, row.shape)):
+        return False
+    corner, start = row[tuple(slice(size) for size in start.shape)].double(), start.double()
+    return bool(start.numel() and ((corner == start) | ((corner != corner) & (start != start))).all())
 
 
 class HoldsTheValue(_OfOneSample):

@@ -12,7 +12,7 @@ from ...runtime.batches import literal, spelled
 from ...runtime.internals.loaders import LoaderFacts
 from ...runtime.tensors import unravel
 from ...state.faults import unless_it_fails
-from .blame import Blame, Culprit, name_of_row
+from .blame import Blame, Culprit, name_of_row, samples_of
 from .fields import Source
 from .loading import below_subsets, underlying
 from .memory import Batch
@@ -45,6 +45,21 @@ def in_words(blame: Blame, dataset: Any = None, indices: Any = None) -> tuple[tu
     if indices is not None:
         where += f", with {_all_of(dataset, indices)}"
     return (), [("batch", f"{where}. {blame.doubt.value}".strip()), *about_dataset]
+
+
+def earlier_batches(blame: Blame, batches: Sequence[Batch], count: int) -> list[Fact]:
+    """For gradients that have been accumulated, which any of the batches may have spoilt."""
+    last = blame.batch
+    if last is None or count < 1:
+        return []
+    same_pass = (batch for batch in batches if batch.loader_pass is last.loader_pass and batch.indices is not None)
+    earlier = [batch.indices for batch in same_pass if last.number - count <= batch.number < last.number]
+    text = f"{count + 1:,} backward passes have run since the last step, so it may be in an earlier batch"
+    facts = last.loader_pass.facts()
+    if earlier and facts is not None:
+        indices = tuple(index for some in earlier for index in samples_of(some, facts)[0])
+        text += f". Those had {_all_of(facts.dataset, indices)}"
+    return [("earlier", text)]
 
 
 def describe_dataset(dataset: Any) -> str:
