@@ -136,3 +136,11 @@ def fresh_compiler():
     reset()
     yield torch._dynamo.utils.counters
     reset()
+
+
+@pytest.fixture
+def small_heap():
+    """For tests of failures, each of which searches the heap for tensors and models."""
+    gc.freeze()
+    yield
+    gc.unfreeze()

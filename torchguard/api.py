@@ -119,12 +119,16 @@ def scan(loader: Any, step: Callable[[Any], Any], *, quick: bool = False, limit:
 
 
 def describe(tensor: Any) -> str:
-    """What a bug report needs to say of a tensor, or of each in a batch: its metadata, range, and NaN and inf."""
+    """What a bug report needs to say of a tensor, or of each in a batch: its metadata, range, and NaN and inf.
+
+    Under finite="op" it also says where a NaN or inf came from.
+    """
     _import_torch()
+    from .debug import FINITE
     from .explain import describe
 
     with paused():
-        return describe.describe(tensor)
+        return describe.describe(tensor, FINITE.explain_tensor)
 
 
 def check_indices(values: Any, size: int, *, ignore: int | None = None, name: str = "index") -> None:

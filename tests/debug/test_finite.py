@@ -16,6 +16,7 @@ from torchguard.debug.finite import tape
 
 from ..support import RELEASE, before, refusal, since
 
+pytestmark = pytest.mark.usefixtures("small_heap")
 NAN, INF = float("nan"), float("inf")
 new = since(2, 4)
 each_level = pytest.mark.parametrize("level", ["step", "op"])
@@ -393,7 +394,7 @@ def test_the_tape_does_not_grow_with_the_run(monkeypatch):
     early = len(taped)
     train(model, lambda: model(x).sum(), optimizer, 30)
     assert len(taped) == early > 0
-    assert not any(entry.least.requires_grad for entry in taped._previous.entries.values())  # or hold a graph
+    assert not any(entry.extremes[0].requires_grad for entry in taped._previous.entries.values())  # or hold a graph
     monkeypatch.setattr(tape, "MOST_ENTRIES", 20)
     for _ in range(50):  # with no step to end a generation
         model(x)

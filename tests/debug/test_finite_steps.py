@@ -9,7 +9,7 @@ from torchguard.runtime import job
 
 from ..support import since
 
-pytestmark = [since(2, 4), pytest.mark.filterwarnings("ignore")]
+pytestmark = [since(2, 4), pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("small_heap")]
 NAN = float("nan")
 
 
@@ -113,7 +113,7 @@ def test_lbfgs_without_a_line_search(level):
         loss.backward()
         return loss
 
-    with pytest.raises(torchguard.NonFiniteError, match="the loss is NaN"):
+    with pytest.raises(torchguard.NonFiniteError, match="the loss is NaN at step 1"):
         optimizer.step(closure)
     assert weight.isfinite().all()
 
@@ -143,5 +143,16 @@ def test_every_rank_votes_on_a_device_that_its_group_has(config, place, monkeypa
 def test_the_step_level_names_an_op_that_ends_in_t(op):
     layer = nn.Linear(2, 2)
     nn.init.constant_(layer.weight, -2.0)
-    with torchguard.guard(finite="step"), pytest.raises(torchguard.NonFiniteError, match=f"at (addmm or )?{op}"):
+    with torchguard.guard(finite="step"), pytest.raises(torchguard.NonFiniteError, match=f"finite at {op}\n"):
         getattr(torch, op)(layer(torch.ones(1, 2))).sum().backward()
+
+
+def test_a_second_optimizer_does_not_claim_that_no_weight_has_moved(level):
+    fine, spoilt = nn.Parameter(torch.ones(1)), with_a_zero()
+    (fine.sum() + spoilt.sqrt().sum()).backward()
+    with pytest.raises(torchguard.NonFiniteError, match="as they were"):
+        torch.optim.SGD([spoilt], 0.1).step()
+    fine.sum().backward()
+    torch.optim.SGD([fine], 0.1).step()
+    with pytest.raises(torchguard.NonFiniteError, match="Other parameters may have been stepped"):
+        torch.optim.SGD([spoilt], 0.1).step()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
 import torch
 
@@ -15,21 +15,26 @@ from .text import Fact, dtype_name, first_line, number
 _CHUNK = 1 << 20
 
 
-def describe(value: Any) -> str:
+def describe(value: Any, source_of: Callable[[torch.Tensor], list[Fact]]) -> str:
+    """`source_of` is asked about each tensor that holds NaN or inf."""
     if isinstance(value, torch.Tensor):
-        return _of_tensor(value)
+        return _of_tensor(value, source_of)
     found = leaves(value)
     if not any(isinstance(leaf, torch.Tensor) for _, leaf in found):
         raise TypeError(f"describe() takes a tensor, or dicts, lists and tuples of them, not {type(value).__name__}")
-    described = (_of_tensor(leaf) if isinstance(leaf, torch.Tensor) else type(leaf).__name__ for _, leaf in found)
+    described = (
+        _of_tensor(leaf, source_of) if isinstance(leaf, torch.Tensor) else type(leaf).__name__ for _, leaf in found
+    )
     return "\n".join(f"batch{spelled(path)}: {text}" for (path, _), text in zip(found, described))
 
 
-def _of_tensor(tensor: torch.Tensor) -> str:
+def _of_tensor(tensor: torch.Tensor, source_of: Callable[[torch.Tensor], list[Fact]]) -> str:
     facts = list(_metadata(tensor))
     with device.waits_allowed():
         values = unless_it_fails(lambda: _values(tensor))  # the metadata lives on the host, and outlasts a dead device
     facts += [("values", f"unreadable: {first_line(values)}")] if isinstance(values, Exception) else values
+    if any(label in ("NaN", "inf") and count != "0" for label, count in facts):
+        facts += source_of(tensor)
     return "\n".join([type(tensor).__name__, *(f"  {label:<14}{text}" for label, text in facts)])
 
 

@@ -1,7 +1,7 @@
 """Finding where a NaN was born.
 
-`search` looks at what is still there once a rule has refused one. With `finite`, `watch` checks the loss and the
-gradients, and with `finite="op"`, `taping` puts every op on the `tape` so that `trail` can follow the value back.
+With `finite`, `watch` checks the loss and the gradients. `sources` then asks the `tape`, which `finite="op"` fills, and
+otherwise `search`, which looks at what is still there. `ops` holds what both know about ops, and `data` adds samples.
 """
 
 from __future__ import annotations
@@ -13,19 +13,23 @@ from typing import TYPE_CHECKING, ContextManager, NamedTuple
 import torch
 
 from ...explain.finding import Finding
+from ...explain.text import Fact
+from ...runtime import device, internals
 from ...state.policy import FiniteLevel, Policy
 from ..instrument import Instrument
 from ..samples import Samples
 
 if TYPE_CHECKING:
+    from .optimizers import Optimizers
     from .sources import SourceFinder
     from .tape import Tape
-    from .taping import Taping
+    from .tape.taping import Taping
     from .watch import Watch
 
 
 class _Parts(NamedTuple):
     tape: Tape
+    optimizers: Optimizers
     finder: SourceFinder
     watch: Watch
     taping: Taping
@@ -46,14 +50,14 @@ class Finite(Instrument):
         from .optimizers import Optimizers
         from .sources import SourceFinder
         from .tape import Tape
-        from .taping import Taping
+        from .tape.taping import Taping
         from .watch import Watch
 
         with self._lock:
             if self._parts is None:
                 tape, optimizers = Tape(), Optimizers()
                 finder = SourceFinder(tape, optimizers, self._samples)
-                self._parts = _Parts(tape, finder, Watch(tape, optimizers, finder), Taping(tape))
+                self._parts = _Parts(tape, optimizers, finder, Watch(tape, optimizers, finder), Taping(tape))
             return self._parts
 
     def start(self, settings: Policy) -> None:
@@ -71,6 +75,7 @@ class Finite(Instrument):
     def release(self) -> None:
         if self._parts is not None:
             self._parts.tape.erase()
+            self._parts.optimizers.begin_afresh()
 
     def is_taping(self) -> bool:
         return self._parts is not None and self._parts.taping.is_on()
@@ -83,4 +88,27 @@ class Finite(Instrument):
             source = self.parts.finder.of_value(values)
             if source is not None:
                 finding.facts += source.facts()
-                finding.advice, finding.samples = source.advice, finding.samples or source.samples
+                finding.advice = source.advice or "NaN and inf are made upstream, so mend the source and not this call."
+                finding.samples = finding.samples or source.samples
+
+    def explain_error(self, error: BaseException) -> str | None:
+        from . import raised
+
+        if not raised.may_be_about_a_nan(error) or device.is_capturing() or internals.modes.is_tracing():
+            return None
+        if torch.cuda.is_initialized() and device.is_dead():
+            return None
+        with device.waits_allowed(), internals.modes.unobserved(), torch.no_grad():
+            frames = raised.failing_frames(error)
+            holder = raised.holder_in(frames)
+            return holder and raised.note_for(error, holder, frames, self.parts.finder)
+
+    def explain_tensor(self, tensor: torch.Tensor) -> list[Fact]:
+        """For `describe`: where its NaN or inf came from, if the tape shows that."""
+        if self._parts is None:
+            return []
+        with device.waits_allowed(), internals.modes.unobserved(), torch.no_grad():
+            source = self._parts.finder.on_the_tape([tensor])
+        if source is None and self.is_taping():
+            return [("source", 'no op that finite="op" remembers has made it')]
+        return source.facts() if source else []

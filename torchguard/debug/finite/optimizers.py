@@ -1,4 +1,4 @@
-"""An optimizer that makes NaN out of finite gradients: in float16, `eps` rounds to 0, and so does a small square."""
+"""The optimizers under `finite`: how their steps are counted, and when they make NaN out of finite gradients."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from ...runtime import internals, stack
 
-_ROUNDS_TO_ZERO = 2**-25
+_ROUNDS_TO_ZERO = 2**-25  # in float16, where a usual `eps` does, and so does a small square
 
 
 class Blame(NamedTuple):
@@ -42,16 +42,64 @@ def steps_to_every_point(optimizer: Optimizer) -> bool:
     return type(optimizer) is torch.optim.LBFGS and optimizer.param_groups[0]["line_search_fn"] is None
 
 
+def withhold_gradients(optimizer: Optimizer) -> None:
+    """For the step that is under way, so that it moves nothing. The program finds them again afterwards."""
+    withheld = [(parameter, parameter.grad) for parameter in members(optimizer)]
+
+    def give_back(*_: Any) -> None:
+        while withheld:  # the hook stays, since torch is going through its hooks just now
+            parameter, gradient = withheld.pop()
+            parameter.grad = gradient
+
+    optimizer.register_step_post_hook(give_back)
+    for parameter, _ in withheld:
+        parameter.grad = None
+
+
+class Step(NamedTuple):
+    number: int  # from 1
+    follows_another: bool = False  # on the same gradients, by another optimizer or for another group
+    is_a_later_iteration: bool = False
+
+
 class Optimizers:
     """Those that have stepped under `finite`."""
 
     def __init__(self) -> None:
         self.steps_begun: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self.backward_passes = 0  # that lead up to the next step, or led up to the one under way
+        # Since the last of those passes: the ids of the groups with which each optimizer's step began.
+        self._groups: weakref.WeakKeyDictionary[Optimizer, set[int]] = weakref.WeakKeyDictionary()
+        self._has_stepped = self._has_skipped = False
+        self.is_iterating = False  # a step that has been counted is calling its closure again
 
-    def begin_step(self, optimizer: Optimizer) -> int:
-        """The step's number, from 1."""
-        self.steps_begun[optimizer] = self.steps_begun.get(optimizer, 0) + 1
-        return self.steps_begun[optimizer]
+    def begin_backward(self) -> None:
+        if self._has_stepped or self._has_skipped:
+            self.begin_afresh()
+        self.backward_passes += 1
+
+    def begin_afresh(self) -> None:
+        self.backward_passes, self._has_stepped, self._has_skipped = 0, False, False
+        self._groups.clear()
+
+    def skip_step(self) -> None:
+        self._has_skipped = True
+
+    def begin_step(self, optimizer: Optimizer) -> Step:
+        """DeepSpeed calls `step` once for each group of parameters, which together count as one step."""
+        group = id(optimizer.param_groups[0]) if optimizer.param_groups else 0
+        if group in self._groups.get(optimizer, ()):
+            self.begin_afresh()
+        if optimizer not in self._groups:
+            self.steps_begun[optimizer] = self.steps_begun.get(optimizer, 0) + 1
+        self._groups.setdefault(optimizer, set()).add(group)
+        follows_another, self._has_stepped = self._has_stepped, True
+        return Step(self.steps_begun[optimizer], follows_another)
+
+    def iterate(self, optimizer: Optimizer) -> Step:
+        """Within a step, as LBFGS does."""
+        self.skip_step()
+        return Step(self.steps_begun[optimizer], is_a_later_iteration=True)
 
     def blame_for(self, parameter: Tensor) -> Blame | None:
         for optimizer in list(self.steps_begun):

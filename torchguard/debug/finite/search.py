@@ -1,244 +1,176 @@
-"""Looks for the source of a NaN in what is still there: parameters, buffers, inputs, and what autograd saved."""
+"""The source of a NaN, as far as what is still there shows it: parameters, buffers, inputs and what autograd saved."""
 
 from __future__ import annotations
 
 import itertools
-import math
-import re
+from types import FrameType
 from typing import Any, Iterator, Sequence
 
-import torch
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, Parameter
 
 from ...explain import modules
 from ...explain.modules import Located
-from ...explain.non_finite import TO_FIND_THE_OP, Phase, Source, kind_of
+from ...explain.non_finite import DATA_OR_NO_GRADIENT, Phase, Source, kind_of, one_of
 from ...explain.text import listing, summary
-from ...runtime import internals, origin, stack
+from ...runtime import internals, stack
 from ...runtime.batches import contents_of, spelled
 from ...runtime.installed import HAS_DISPATCHER_HOOKS
-from ...runtime.tensors import holds_its_data, is_dense
+from . import graph, holders, ops
+from .saved import Given, Region, SavedValues
+from .values import holds_nan, is_bad
 
-_MOST_NODES = 50_000
-_ONLY_MOVE_VALUES = re.compile(
-    r"view|reshape|^t$|transpose|permute|squeeze|expand|select|slice|clone|alias|split|unbind"
-)
-_NOT_MADE_YET = getattr(torch.nn.parameter, "UninitializedTensorMixin", ())  # of a lazy module
-CHECK_THE_DATA = "Find it in the data, or in the code that prepares it, such as a division by a spread of 0."
-
-
-def is_readable(value: Any) -> bool:
-    if not issubclass(type(value), Tensor) or issubclass(type(value), _NOT_MADE_YET):
-        return False
-    if not is_dense(internals.tensors.local_part(value)):
-        return False
-    return bool(value.is_floating_point() and value.element_size() > 1)
+_MOST_OPS = 6
+_MOST_CALLERS = 4
+_HIDE_THEIR_OPS = ("checkpoint_function", "compiled_function")
+_NODES_TO_A_LAYER = 4
 
 
-def is_bad(tensor: Any, *, may_be_a_mask: bool = False) -> bool:
-    """A mask holds -inf on purpose."""
-    if not is_readable(tensor) or not holds_its_data(values := internals.tensors.local_part(tensor).detach()):
-        return False
-    if not HAS_DISPATCHER_HOOKS:  # older reductions may lose a NaN, or lack float16
-        return not (values < math.inf if may_be_a_mask else torch.isfinite(values)).all()
-    least, most = torch.aminmax(values)
-    return not most.item() < math.inf or not (may_be_a_mask or least.item() > -math.inf)
+def source_of(value: Tensor, models: Sequence[Module], frames: Sequence[FrameType]) -> Source | None:
+    if value.grad_fn is not None and HAS_DISPATCHER_HOOKS:
+        return _in_region(SavedValues(value).region(), models, frames)
+    sources = [holders.of_parameter(parameter, models) for parameter in _first_bad_parameter(models)]
+    sources += filter(None, [_in_running_modules(models, frames, has_bad_parameter=bool(sources))])
+    return one_of(sources) if sources else None
 
 
-def holds_nan(tensor: Any) -> bool:
-    return is_bad(tensor) and bool(torch.isnan(internals.tensors.local_part(tensor)).any())
-
-
-def bad_parameters(model: Module) -> Iterator[tuple[str, Tensor]]:
-    return ((name, parameter) for name, parameter in model.named_parameters() if is_bad(parameter))
-
-
-def bad_buffers(model: Module) -> Iterator[tuple[str, Tensor]]:
-    """Observers and masks start out with inf, so only a norm's statistics count for that."""
-    for name, buffer in model.named_buffers():
-        if is_bad(buffer) if "running_" in name else holds_nan(buffer):
-            yield name, buffer
-
-
-def parameters_behind(value: Tensor) -> set[int]:
-    """Their ids."""
-    return {id(node.variable) for node in _nodes(value.grad_fn) if hasattr(node, "variable")}
-
-
-def nodes_behind(value: Tensor) -> list[Any]:
-    return _nodes(value.grad_fn)
-
-
-def models_behind(value: Tensor) -> list[Module]:
-    """Those that own a parameter in its graph or, where it has none, the outermost one that is running."""
-    ids = parameters_behind(value)
-    found: list[Module] = []
-    for model in itertools.chain(modules.models_in_reach(), modules.all_models()) if ids else ():
-        if owned := ids.intersection(map(id, model.parameters())):
-            found.append(model)
-            ids -= owned
-        if not ids:
-            break
-    return found or [model for model, _ in origin.running_modules()[::-1] if any(True for _ in model.parameters())][:1]
-
-
-def source_of(value: Tensor, models: Sequence[Module]) -> Source | None:
-    for model in models:
-        for _, parameter in bad_parameters(model):
-            return of_parameter(parameter, models)
-    return _in_graph(value, models) or _in_running_modules(models)
-
-
-def of_parameter(parameter: Tensor, models: Sequence[Module]) -> Source:
-    name, owner = owner_of(parameter, models)
-    what = f"the parameter {name} already holds {kind_of(internals.tensors.local_part(parameter))}"
-    advice = (
-        'It was loaded that way, or an earlier step spoilt it. Rerun with finite="step", or finite="op" for the op.'
-    )
-    return Source(Phase.PARAMETER, what, module=owner, tensor=parameter, advice=advice)
-
-
-def owner_of(parameter: Tensor, models: Sequence[Module]) -> tuple[str, Located | None]:
-    for model in models:
-        for path, module in model.named_modules():
-            for name, own in module.named_parameters(recurse=False):
-                if own is parameter:
-                    return ".".join(filter(None, (path, name))), Located.of(model, path, module)
-    return summary(parameter), None
-
-
-def source_of_gradients(bad: Sequence[Tensor], every: Sequence[Tensor], models: Sequence[Module]) -> Source:
-    """A NaN spreads towards the input, so the last layer that has one is nearest to where it began."""
+def source_of_gradients(bad: Sequence[Tensor], models: Sequence[Module], may_be_clipped: bool) -> Source:
+    """`bad` are parameters. A NaN spreads towards the input, so the last layer that has one is nearest to its start."""
+    if may_be_clipped:
+        what = (
+            "the backward pass. Every gradient is all NaN, as after clipping by the total norm, so no layer stands out"
+        )
+        return Source(Phase.BACKWARD, what)
     order = {id(parameter): at for model in models for at, parameter in enumerate(model.parameters())}
-    name, owner = owner_of(max(bad, key=lambda parameter: order.get(id(parameter), -1)), models)
-    if len(bad) == len(every):
-        what = f"the backward pass, after {owner or name}: every gradient has it (unless clipping spread it)"
-    else:
-        what = f"the backward pass, in or just after {owner or name}; {name} is the last of {len(bad)} that have it"
+    name, owner = holders.owner_of(max(bad, key=lambda parameter: order.get(id(parameter), -1)), models)
+    if owner is None:
+        return Source(Phase.BACKWARD, f"the backward pass. It is in the gradient of a parameter, {name}")
+    which = f"the last of {len(bad):,} parameters, in the model's order, whose" if bad[1:] else "the only one whose"
+    what = f"the backward pass, in or after {owner}; {name} is {which} gradient has it"
     return Source(Phase.BACKWARD, what, None, owner)
 
 
-def _nodes(root: Any) -> list[Any]:
-    """Nearest first."""
-    found = [root] if root is not None else []
-    seen = set(found)
-    for node in found:
-        following = set(internals.autograd.next_nodes(node)) - {None} - seen
-        seen |= following
-        found += sorted(following, key=internals.autograd.sequence_number, reverse=True)
-        if len(found) > _MOST_NODES:
-            break
-    return found
+def _first_bad_parameter(models: Sequence[Module], *, is_frozen: bool = False) -> list[Tensor]:
+    bad = (parameter for model in models for parameter in holders.bad_parameters(model))
+    return list(itertools.islice((each for each in bad if not (is_frozen and each.requires_grad)), 1))
 
 
-def _in_graph(value: Tensor, models: Sequence[Module]) -> Source | None:
-    nodes = sorted(_nodes(value.grad_fn), key=internals.autograd.sequence_number)
-    if not nodes:
-        return None
-    for may_be_a_mask in (True, False):
-        for node in nodes:
-            saved = internals.autograd.saved_tensors(node)
-            bad = [
-                (name, tensor)
-                for name, tensor in saved
-                if not re.search("mask|bias", name) and is_bad(tensor, may_be_a_mask=may_be_a_mask)
-            ]
-            for name, tensor in bad:
-                if _is_a_result(name) or name.startswith("running"):
-                    continue
-                if tensor.grad_fn is None and isinstance(node, internals.autograd.CustomBackward):
-                    return _made_by(node, models)  # it may have saved a value of its own, as compiled code does
-                if tensor.grad_fn is None:
-                    return _of_input(tensor, node, models)
-                return _made_by(tensor.grad_fn, models)
-            if any(_is_a_result(name) for name, _ in bad):
-                return _made_by(node, models)
-    return _made_by(value.grad_fn, models)
+def _in_region(region: Region, models: Sequence[Module], frames: Sequence[FrameType]) -> Source:
+    computing = [node for node in region.nodes if _may_make_it(node, region)]
+    has_a_domain = any(graph.family_of(node) in ops.WITH_A_DOMAIN for node in computing)
+    givens = {id(given.tensor): given for given in region.givens}.values()
+    certain = [given for given in givens if is_bad(given.tensor, may_be_a_mask=True)]
+    sources = [_of_given(given, models, region) for given in (certain if certain or has_a_domain else givens)]
+    if region.has_unseen_input:
+        variables = list(_bad_variables(frames))
+        alike = [source for source in variables if _is_bad_in_the_same_places(source.tensor, region)]
+        if len(alike) == 1 and not (has_a_domain or sources):
+            return alike[0]
+        sources += [source for source in variables if all(source.tensor is not each.tensor for each in sources)]
+    if region.has_unseen_input or not sources:
+        sources += [holders.of_parameter(each, models) for each in _first_bad_parameter(models, is_frozen=True)]
+    if computing or region.has_unseen_input or not sources:
+        sources.insert(0, _of_ops(computing, region, models))
+    return one_of(sources)
 
 
-def _is_a_result(name: str) -> bool:
-    return name.startswith(("result", "output"))
+def _may_make_it(node: Any, region: Region) -> bool:
+    family = graph.family_of(node)
+    if family in ("to_copy", "masked_fill"):  # by a narrower type, and by its value
+        return family == "to_copy" or not holds_nan(region.bad_value) or not region.givens
+    return family not in ops.MOVES and family not in ops.TAME
 
 
-def op_of(node: Any) -> str:
-    return op_named(node.name())
+def _of_ops(nodes: Sequence[Any], region: Region, models: Sequence[Module]) -> Source:
+    names = list(dict.fromkeys(map(graph.op_of, nodes)))
+    likeliest = sorted(names, key=lambda name: name not in ops.WITH_A_DOMAIN)[:_MOST_OPS]
+    shown = [name for name in names if name in likeliest]
+    shown += [f"one of {len(names) - len(shown)} other ops"] if len(names) > len(shown) else []
+    shown += ["an input of theirs that needs no gradient" if shown else "an input that needs no gradient"] * (
+        region.has_unseen_input
+    )
+    where, layer = _place_of(nodes or region.nodes, models)
+    what = f"the forward pass{where}" + (f": values stop being finite at {listing(shown, 'or')}" if shown else "")
+    is_certain = len(names) == len(shown) == 1 and names[0] not in _HIDE_THEIR_OPS
+    return Source(Phase.FORWARD, what, names[0] if is_certain else None, layer)
 
 
-def op_named(node: str) -> str:
-    """The forward op of a node such as PowBackward0."""
-    name = re.sub(r"Backward\d*$|^Native|^Cudnn", "", node.rpartition("::")[2])
-    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()
+def _place_of(nodes: Sequence[Any], models: Sequence[Module]) -> tuple[str, Located | None]:
+    """In words, and as one layer if they lie in or just after one."""
+    first, last = _layer_near(nodes[0], models), _layer_near(nodes[-1], models)
+    if any(graph.op_of(node) == "checkpoint_function" for node in nodes):
+        return f", somewhere after {first}" if first else "", None
+    if first != last:
+        return f", from {first or 'its start'} to just after {last}", None
+    return f", in or just after {first}" if first else "", first
 
 
-def _of_input(tensor: Tensor, user: Any, models: Sequence[Module]) -> Source:
-    layer = _layer_near(user, models, depth=4)
-    is_target = "loss" in op_of(user) or "entropy" in op_of(user)
-    what = f"{'the target' if is_target else 'an input'} of {op_of(user) if is_target else layer or op_of(user)}"
-    what += f", {summary(tensor)}, already holds {kind_of(tensor)}"
-    return Source(Phase.INPUT, what, None, None if is_target else layer, tensor=tensor, advice=CHECK_THE_DATA)
+def _layer_near(node: Any, models: Sequence[Module], most_nodes: int = 200) -> Located | None:
+    parameter = next(modules.nearest_parameters(node, most_nodes), None)
+    return None if parameter is None else holders.owner_of(parameter, models)[1]
 
 
-def _made_by(start: Any, models: Sequence[Module]) -> Source:
-    """All that autograd saved earlier is finite. So the suspects reach back to the ops that saved their inputs."""
-    suspects, has_unseen_input = [start], False
-    for node in suspects:
-        saved = [name for name, tensor in internals.autograd.saved_tensors(node) if is_readable(tensor)]
-        if not any(not _is_a_result(name) for name in saved) and len(suspects) < 20:
-            inputs = internals.autograd.next_nodes(node)
-            has_unseen_input |= None in inputs
-            for earlier in filter(None, inputs):
-                if earlier not in suspects and not hasattr(earlier, "variable") and not _saved_its_result(earlier):
-                    suspects.append(earlier)
-    if (has_unseen_input or isinstance(start, internals.autograd.CustomBackward)) and (found := _among_variables()):
-        return found
-    names = list(dict.fromkeys(name for name in map(op_of, suspects[::-1]) if not _ONLY_MOVE_VALUES.search(name)))
-    layer = _layer_near(start, models, depth=200)
-    what = "the forward pass" + (f", in or just after {layer}" if layer else "")
-    what += f": values stop being finite at {listing(names[:6]).replace(' and ', ' or ')}" if names else ""
-    return Source(Phase.FORWARD, what, names[0] if len(names) == 1 and not has_unseen_input else None, layer)
+def _of_given(given: Given, models: Sequence[Module], region: Region) -> Source:
+    tensor, op = given.tensor, graph.op_of(given.user)
+    if isinstance(tensor, Parameter):
+        return holders.of_parameter(tensor, models or modules.all_models())
+    if not internals.tensors.is_a_wrapper(tensor) and (held := holders.of_memory([tensor])):
+        return held
+    is_a_layer = graph.family_of(given.user) in ops.LAYERS
+    layer = _layer_near(given.user, models, _NODES_TO_A_LAYER) if is_a_layer else None
+    role = "the target" if "loss" in op or "entropy" in op else "an input"
+    what = f"{role} of {layer or op}, {summary(tensor)}, already holds {kind_of(internals.tensors.local_part(tensor))}"
+    return _of_data(what, tensor, layer, region.is_all_guilty)
 
 
-def _saved_its_result(node: Any) -> bool:
-    return any(name == "result" for name, _ in internals.autograd.saved_tensors(node))
+def _of_data(what: str, tensor: Tensor, layer: Located | None = None, is_all_guilty: bool = True) -> Source:
+    return Source(
+        Phase.INPUT, what, None, layer, tensor=tensor, advice=DATA_OR_NO_GRADIENT, is_all_guilty=is_all_guilty
+    )
 
 
-def _layer_near(node: Any, models: Sequence[Module], depth: int) -> Located | None:
-    parameter = next(modules.nearest_parameters(node, depth), None)
-    return None if parameter is None else owner_of(parameter, models)[1]
-
-
-def _among_variables() -> Source | None:
-    """A tensor with no gradient, such as a target, leaves no trace in the graph."""
-    callers = (frame for frame in stack.frames() if not stack.is_plumbing(frame.f_code.co_filename))
-    for frame in itertools.islice(callers, 4):
+def _bad_variables(frames: Sequence[FrameType]) -> Iterator[Source]:
+    """A tensor with no gradient that is added or subtracted, such as a target, leaves no trace in the graph."""
+    callers = (frame for frame in frames if not stack.is_plumbing(frame.f_code.co_filename))
+    seen = set()
+    for frame in itertools.islice(callers, _MOST_CALLERS):
         for name, value in list(frame.f_locals.items()):
             for path, tensor in () if name.startswith("__") else contents_of(value).tensors:
-                if tensor.dim() and not tensor.requires_grad and is_bad(tensor, may_be_a_mask=True):
-                    what = f"probably `{name}{spelled(path)}`, {summary(tensor)}, which holds {kind_of(tensor)}"
-                    return Source(Phase.INPUT, what, tensor=tensor, advice=f"{CHECK_THE_DATA} {TO_FIND_THE_OP}")
-    return None
+                is_new, is_data = id(tensor) not in seen, tensor.dim() and not tensor.requires_grad
+                seen.add(id(tensor))
+                if is_new and is_data and is_bad(tensor, may_be_a_mask=True):
+                    what = f"`{name}{spelled(path)}`, {summary(tensor)}, already holds {kind_of(tensor)}"
+                    yield _of_data(what, tensor)
 
 
-def _in_running_modules(models: Sequence[Module]) -> Source | None:
+def _is_bad_in_the_same_places(variable: Tensor | None, region: Region) -> bool:
+    value = region.bad_value
+    if variable is None or value is None or variable.numel() != value.numel() or internals.tensors.is_a_wrapper(value):
+        return False
+    is_good = variable.isfinite().cpu().reshape(-1)
+    may_discard = any(graph.family_of(node) not in ops.KEEPS_EVERY_NAN for node in region.nodes)
+    return not may_discard and bool(is_good.any()) and is_good.equal(value.isfinite().cpu().reshape(-1))
+
+
+def _in_running_modules(
+    models: Sequence[Module], frames: Sequence[FrameType], has_bad_parameter: bool
+) -> Source | None:
     """With no graph, as in inference, only the arguments of the modules that are still running can tell."""
-    calls = [frame.f_locals for frame in stack.frames() if frame.f_code is internals.modules.CALL_CODE][::-1]
-    outer = None
+    calls = [frame.f_locals for frame in frames if frame.f_code is internals.modules.CALL_CODE][::-1]
+    outer, before = None, None
     for call in calls:
         here = modules.locate(call["self"], models)
-        for _, tensor in contents_of([*call.get("args", ()), call.get("kwargs", {})]).tensors:
-            if not is_bad(tensor, may_be_a_mask=True):
-                continue
-            if outer is not None:
-                return Source(
-                    Phase.FORWARD, f"the forward pass, inside {outer} and before {here or 'this call'}", None, outer
-                )
-            if call["self"] in models:
-                what = f"an input of {type(call['self']).__name__}, {summary(tensor)}, already holds {kind_of(tensor)}"
-                return Source(Phase.INPUT, what, tensor=tensor, advice=CHECK_THE_DATA)
+        given = contents_of([*call.get("args", ()), call.get("kwargs", {})]).tensors
+        tensor = next((tensor for _, tensor in given if is_bad(tensor, may_be_a_mask=True)), None)
+        if tensor is not None and outer is not None:
+            before = here or "this call"
+            break
+        if tensor is not None and call["self"] in models:
+            what = f"an input of {type(call['self']).__name__}, {summary(tensor)}, already holds {kind_of(tensor)}"
+            return _of_data(what, tensor, is_all_guilty=False)
         outer = here or (Located.of(call["self"], "", call["self"]) if call["self"] in models else outer)
-    if outer is not None:
-        return Source(
-            Phase.FORWARD, f"the forward pass, inside {outer}, whose inputs and parameters are finite", None, outer
-        )
-    return None
+    if outer is None:
+        return None
+    finite = "inputs" if has_bad_parameter else "inputs and parameters"
+    where = f"{outer} and before {before}" if before else f"{outer}, whose {finite} are finite"
+    return Source(Phase.FORWARD, f"the forward pass, inside {where}", None, outer)

@@ -11,7 +11,8 @@ import functools
 import sys
 import threading
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Callable, Tuple
+from types import FrameType
+from typing import TYPE_CHECKING, Any, Callable, Sequence, Tuple
 
 import torch
 from torch.utils.data import DataLoader
@@ -27,7 +28,7 @@ from ...state.faults import attempt
 from ...state.policy import Policy
 from ..instrument import Instrument
 from . import loading
-from .memory import BatchMemory, plain_copy
+from .memory import BatchMemory, Field, plain_copy
 from .passes import is_unwatched, pass_log
 
 if TYPE_CHECKING:
@@ -70,17 +71,48 @@ class Samples(Instrument):
             return
         from . import failure
 
-        finding.samples, facts = self._name(lambda: failure.of_finding(finding, values), finding.origin.is_whole)
+        frames = list(stack.frames()) if finding.origin.is_whole else []
+        finding.samples, facts = self._name(lambda: failure.of_finding(finding, values), frames)
         finding.facts += facts
 
-    def holding_non_finite(self, tensor: torch.Tensor) -> Named:
+    def holding(
+        self, tensor: torch.Tensor, frames: Sequence[FrameType], among: torch.Tensor | None, whole_rows: bool = False
+    ) -> Named:
+        """The samples that put NaN or inf into the tensor, at the places that `among` marks.
+
+        With `whole_rows`, those that fill the marked rows, whatever their values. No mask marks every place.
+        """
         from . import failure
 
-        return self._name(lambda: failure.of_non_finite(tensor), is_live=True)
+        return self._name(lambda: failure.of_tensor(tensor, among, whole_rows), frames)
 
-    def _name(self, describe: Callable[[], Failure | None], is_live: bool) -> Named:
-        """`is_live`: the code that failed is still on the stack."""
-        frames = list(stack.frames()) if is_live else []
+    def the_batch(self, frames: Sequence[FrameType] | None, passes: int) -> list[Fact]:
+        """With those before it, if the gradients come from several backward passes."""
+        batches = self._memory.batches()
+        if is_unwatched.get() or not batches:
+            return []
+        from . import blame, in_use, naming
+
+        with internals.modes.unobserved():
+            used = in_use.batches_in_use(batches, frames or stack.frames())
+        if not used and batches[-1].loader_pass.iterator() is None:
+            return []  # that loop has ended
+        found = blame.only_the_batch(batches, used)._replace(doubt=blame.Doubt.NO_INDICES)
+        facts = naming.in_words(found)[1]
+        return [facts[0], *naming.earlier_batches(found, batches, passes - 1), *facts[1:]]
+
+    def fields(self, frames: Sequence[FrameType]) -> list[Field] | None:
+        """Those of the batches in use. None unless they are all known."""
+        from . import in_use
+
+        with internals.modes.unobserved():
+            used = in_use.batches_in_use(self._memory.batches(), frames)
+        is_known = used and all(batch.is_complete for batch in used)
+        return [field for batch in used for field in batch.fields] if is_known else None
+
+    def _name(self, describe: Callable[[], Failure | None], frames: Sequence[FrameType]) -> Named:
+        """`frames` are those of the code that failed, innermost first. There are none if it has long returned."""
+        is_live = bool(frames)
         fetch = internals.loaders.fetch_underway(frames)
         if is_unwatched.get() or not (fetch or self._memory.batches()):
             return (), []

@@ -46,7 +46,8 @@ def align(failure: Failure, field: Tensor, masks: Sequence[Tensor] = ()) -> Alig
             is_compared = values != failure.bad.ignore  # a model may mask a label
         if not (_agree(values, layout.of_field(data).reshape(-1)) | ~is_compared).all():
             continue
-        is_bad = failure.bad.out_of_range(values) & is_compared
+        marked = failure.bad.out_of_range(values) if failure.marked is None else layout.of_failure(failure.marked)
+        is_bad = marked.reshape(-1) & is_compared
         if is_bad.any():
             positions = layout.of_field(torch.arange(field.numel()).view(field.shape)).reshape(-1)
             return Alignment(positions[is_bad].unique(), int(is_compared.sum()))

@@ -98,6 +98,13 @@ class Inquiry:
         self.has_loaded = False
 
     def blame(self, may_load: bool) -> Blame:
+        found = self._blame(may_load)
+        if not self._failure.marks_whole_rows:
+            return found
+        whole = [culprit._replace(sighting=Sighting((), name=culprit.sighting.name)) for culprit in found.culprits]
+        return found._replace(culprits=whole)
+
+    def _blame(self, may_load: bool) -> Blame:
         finder = self._finder
         equal = [source for batch in self._batches for source in finder.equal_to_it(batch, batch.fields)]
         source = finder.likeliest(equal)
@@ -167,6 +174,8 @@ class Inquiry:
     def _confirmed(self, loads: Loads, source: Source, facts: LoaderFacts) -> Blame:
         batch, field, failure = source.batch, source.field, self._failure
         indices = batch.indices
+        if failure.marked is not None:
+            return Blame(batch, _with_equal_rows(loads, source, facts), source=source)
         if batch.loader_pass.is_in_torchs_order and facts.makes_batches and field.values is None:
             is_bad = failure.bad.found_in(failure.values) if failure.known is None else failure.known
             rows = is_bad.reshape(len(indices), -1).any(1).tolist()
@@ -220,6 +229,24 @@ class Inquiry:
         if len(lengths) == 1 and (len(samples) > 1 or field.dtype.is_floating_point):
             return Blame(batch, doubt=Doubt.UNPROVEN if field.dtype.is_floating_point else Doubt.ALL_TOO_LONG)
         return Blame(batch, too_long)
+
+
+def _with_equal_rows(loads: Loads, source: Source, facts: LoaderFacts) -> list[Culprit]:
+    """For each row in question, the one sample that begins as it does. A collate function may pad and sort."""
+    batch, field = source.batch, source.field
+    samples, requests = samples_of(batch.indices, facts)
+    if field.values is None or field.shape[:1] != (len(samples),):
+        return []
+    alone = loads(facts, experiments.Row(facts, field.path), requests)
+    if len(alone) < len(samples) or not all(isinstance(each, Sighting) for each in alone):
+        return []
+    culprits = []
+    for row in rows_of(source):
+        equal = [each for each in _culprits(samples, alone) if experiments.begins(field.values[row], each.sighting.row)]
+        if len(equal) != 1:
+            return []
+        culprits += equal
+    return culprits
 
 
 def _controls(loads: Loads, facts: LoaderFacts, batch: Batch) -> list[Field]:

@@ -64,6 +64,8 @@ class Failure(NamedTuple):
     usual_names: re.Pattern[str]
     address: int = 0  # of the tensor itself, while it is alive
     may_be_positions: bool = False
+    marked: Tensor | None = None  # the places that matter, where the values alone do not show them
+    marks_whole_rows: bool = False
 
     @property
     def may_be_a_count(self) -> bool:
@@ -107,8 +109,16 @@ def _usual_names(finding: Finding) -> re.Pattern[str]:
     return IDS if is_a_lookup and not (finding.concerns_labels or is_in_a_detector) else LABELS
 
 
-def of_non_finite(tensor: Tensor) -> Failure | None:
-    if tensor.numel() > _LARGEST_SEARCH:
+def of_tensor(tensor: Tensor, among: Tensor | None, whole_rows: bool) -> Failure | None:
+    if tensor.numel() > _LARGEST_SEARCH or tensor.is_complex():
         return None
-    bad = BadValues(-sys.float_info.max, sys.float_info.max)
-    return Failure(tensor.detach().cpu(), None, bad, INPUTS, tensor.data_ptr())
+    values, bad = tensor.detach().cpu(), BadValues(-sys.float_info.max, sys.float_info.max)
+    marked: Tensor | None
+    if whole_rows:
+        marked = torch.ones(values.shape, dtype=torch.bool) if among is None else among
+    else:
+        marked = None if among is None else among & bad.out_of_range(values)
+    is_labels = whole_rows and among is None
+    values = values if values.is_floating_point() else values.long()
+    names = LABELS if is_labels else INPUTS
+    return Failure(values, None, bad, names, tensor.data_ptr(), marked=marked, marks_whole_rows=whole_rows)

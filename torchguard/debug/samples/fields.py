@@ -38,7 +38,8 @@ class FieldFinder:
         """`fields` are the batch's, as remembered or as loaded again."""
         masks = [field.values for field in fields if field.values is not None and not field.dtype.is_floating_point]
         for field in (*fields, *_joined(batch, fields)):
-            if field.values is None or field.dtype.is_complex or field.dtype == torch.bool:
+            is_a_mask = field.dtype == torch.bool and not self._failure.marks_whole_rows
+            if field.values is None or field.dtype.is_complex or is_a_mask:
                 continue
             alignment = align(self._failure, field.values, masks)
             if alignment is None:
@@ -120,7 +121,7 @@ class FieldFinder:
         """The batch's labels or edges, for a tensor in which a detector or a graph layer has rearranged them."""
         failure = self._failure
         has_a_role = failure.usual_names in (LABELS, EDGES) and not failure.values.is_floating_point()
-        if not has_a_role or batch not in self._current:
+        if not has_a_role or failure.marked is not None or batch not in self._current:
             return None
         joined = list(_joined(batch, fields))
         single = [field for field in fields if name_of(field.path) not in {name_of(each.path) for each in joined}]

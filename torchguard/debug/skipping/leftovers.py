@@ -16,8 +16,8 @@ from ...explain import modules
 from ...runtime import internals, stack
 from ...runtime.heap import instances_of
 from ...runtime.patching import Patches
-from ..finite import search
 from ..finite.optimizers import members
+from ..finite.values import holds_nan, is_bad
 
 
 class BackwardPasses:
@@ -66,7 +66,7 @@ class Reach:
         """Only NaN counts, since a mask or a bound may be infinite on purpose."""
         for model in self.models:
             for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-                if search.holds_nan(tensor):
+                if holds_nan(tensor):
                     yield f"{type(model).__name__}.{name}"
 
 
@@ -75,7 +75,7 @@ def clear_up(reach: Reach, has_run_backward: bool) -> None:
     optimizers = reach.optimizers()
     parameters: list[Tensor] = [parameter for model in reach.models for parameter in model.parameters()]
     parameters += [parameter for optimizer in optimizers for parameter in members(optimizer)]
-    if has_run_backward or any(search.is_bad(parameter.grad) for parameter in parameters):
+    if has_run_backward or any(is_bad(parameter.grad) for parameter in parameters):
         for parameter in parameters:
             if parameter.grad is not None:
                 parameter.grad = None

@@ -10,9 +10,9 @@ from typing import Any, Callable, ContextManager
 import torch
 import wrapt
 
-from ...runtime import internals, stack
-from ...runtime.patching import Patches
-from ...state.log import tell_once
+from ....runtime import internals, stack
+from ....runtime.patching import Patches
+from ....state.log import tell_once
 
 
 def run_compiled_code_eagerly(

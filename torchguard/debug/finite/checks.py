@@ -1,0 +1,153 @@
+"""What `finite` checks: the loss, the gradients and a scaler's scale. Each check returns the error to raise, if any."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Sequence
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ...errors import NonFiniteError
+from ...explain import modules
+from ...explain.non_finite import Phase, Source, kind_of, non_finite_error
+from ...runtime import internals, job
+from ...runtime.tensors import tensors_in
+from ...state.faults import attempt
+from ...state.log import logger
+from ...state.policy import Policy
+from . import graph, holders, scaling
+from .meeting import Meeting
+from .optimizers import Optimizers, Step, forecast, members, withhold_gradients
+from .screening import ELSEWHERE, not_finite
+from .sources import SourceFinder
+from .values import is_bad
+
+_UNTOUCHED = "The weights and the optimizer's state are as they were."
+_SHARDS_MAY_DIFFER = "Other ranks may have stepped their own shards, so go on from a checkpoint."
+_ASKING = "asking the other ranks for NaN"
+
+
+class Checks:
+    def __init__(self, optimizers: Optimizers, finder: SourceFinder) -> None:
+        self._optimizers, self._finder = optimizers, finder
+        self._meeting = Meeting()
+        self._bad_loss: NonFiniteError | None = None  # in a distributed job: this rank's, until the step
+        self._postponed: NonFiniteError | None = None  # until the ranks have met
+
+    def of_losses(self, active: Policy, roots: Any) -> NonFiniteError | None:
+        # With more elements it is an activation, as in a pipeline, and may hold -inf on purpose.
+        losses = [tensor for tensor in tensors_in(roots) if tensor.numel() == 1]
+        for at in not_finite(active, losses):
+            loss = losses[at]
+            if attempt(functools.partial(scaling.may_be_scaled_too_far, loss)):
+                continue
+            found = attempt(functools.partial(self._finder.of_value, loss))
+            source = self._finder.with_its_batch(found or Source(Phase.FORWARD, "the forward pass"))
+            value = kind_of(internals.tensors.local_part(loss))
+            step = attempt(functools.partial(self._step_number, loss))
+            error = non_finite_error(f"the loss is {value}{f' at step {step}' if step else ''}.", source)
+            if not job.has_other_ranks():
+                return error
+            # Stopping here would leave the other ranks waiting for our gradients. With those, the NaN reaches them.
+            logger.warning("torchguard: %s", str(error))
+            self._bad_loss = error
+        return None
+
+    def forget_the_loss(self) -> None:
+        self._bad_loss = None
+
+    def _step_number(self, loss: Tensor) -> int:
+        behind, own, others = graph.parameters_behind(loss), [], [0]
+        for optimizer, count in list(self._optimizers.steps_begun.items()):
+            if any(id(parameter) in behind for parameter in members(optimizer)):
+                own.append(count)
+            elif job.has_other_ranks():  # the loss leads to gathered copies of its shards
+                others.append(count)
+        return max(own, default=others[-1]) + (not self._optimizers.is_iterating)
+
+    def of_the_scale(self, scaler: Any, optimizer: Optimizer) -> NonFiniteError | None:
+        if not scaling.has_given_up(scaler, optimizer):
+            return None
+        with_gradients = [parameter for parameter in members(optimizer) if parameter.grad is not None]
+        spoilt = [parameter for parameter in with_gradients if is_bad(parameter.grad)]
+        headline = (
+            f"a gradient is not finite even at a scale of {scaler.get_scale():.3g}, so no smaller scale can help. "
+            f"The GradScaler would skip every step of {type(optimizer).__name__}."
+        )
+        return non_finite_error(headline, self._source_of_gradients(spoilt, with_gradients))
+
+    def of_gradients(self, active: Policy, optimizer: Optimizer, step: Step) -> NonFiniteError | None:
+        with_gradients = [parameter for parameter in members(optimizer) if parameter.grad is not None]
+        at_risk = forecast(optimizer)
+        tensors = [*(parameter.grad for parameter in with_gradients), *(outlook for _, outlook in at_risk)]
+        groups = job.groups_that_share(members(optimizer))
+        bad = not_finite(active, tensors, groups, is_bad_here=self._bad_loss is not None)
+        may_be_alone = job.has_other_ranks() and not groups and not internals.autograd.is_in_backward()
+        if bad and may_be_alone and attempt(lambda: job.are_replicated(with_gradients), _ASKING):
+            may_be_alone = False
+        outcome = _outcome(type(optimizer).__name__, step, may_be_alone)
+        if self._bad_loss is not None and (bad or groups):
+            error, self._bad_loss = self._bad_loss, None
+        elif not bad:
+            error = None
+        elif bad == [ELSEWHERE]:
+            error = _of_another_rank(f"a gradient is not finite at step {step.number}, {outcome}")
+        elif bad[0] < len(with_gradients):
+            source = self._source_of_gradients(
+                [with_gradients[at] for at in bad if at < len(with_gradients)], with_gradients
+            )
+            error = non_finite_error(f"a gradient is not finite at step {step.number}, {outcome}", source)
+        else:
+            parameter, _ = at_risk[bad[0] - len(with_gradients)]
+            error = self._foreseen(type(optimizer).__name__, parameter, step, outcome)
+        return self._once_all_can_stop(error, optimizer, step) if may_be_alone else error
+
+    def _once_all_can_stop(
+        self, error: NonFiniteError | None, optimizer: Optimizer, step: Step
+    ) -> NonFiniteError | None:
+        if error is None and not self._meeting.is_called():
+            return None
+        first = self._postponed or error
+        if attempt(lambda: self._meeting.attend(step.number), _ASKING) is not False:
+            self._postponed = None
+            headline = f"a gradient on another rank was not finite, so {type(optimizer).__name__} did not take step "
+            return first or _of_another_rank(f"{headline}{step.number}. {_SHARDS_MAY_DIFFER}")
+        if error is not None:
+            withhold_gradients(optimizer)
+        if error is not None and self._postponed is None:
+            logger.warning("torchguard: %s\n  This will be raised once every rank is in a step.", str(error))
+        self._postponed = first
+        return None
+
+    def _source_of_gradients(self, spoilt: Sequence[Tensor], every: Sequence[Tensor]) -> Source:
+        found = attempt(lambda: self._finder.of_gradients(spoilt, every)) if spoilt else None
+        source = found or Source(Phase.BACKWARD, "the backward pass")
+        if job.has_other_ranks() and not source.lines:
+            source.more.append(("ranks", "gradients are combined across ranks, so it may have begun on another"))
+        return self._finder.with_its_batch(source, passes=self._optimizers.backward_passes)
+
+    def _foreseen(self, optimizer_name: str, parameter: Tensor, step: Step, outcome: str) -> NonFiniteError:
+        blame = self._optimizers.blame_for(parameter)
+        assert blame is not None
+        label, owner = holders.owner_of(parameter, modules.all_models())
+        headline = f"{optimizer_name} would write NaN or inf into {label} at step {step.number}, {outcome}"
+        return non_finite_error(
+            headline, Source(Phase.OPTIMIZER, blame.why, optimizer_name, owner, advice=blame.advice)
+        )
+
+
+def _outcome(name: str, step: Step, may_be_alone: bool) -> str:
+    if step.is_a_later_iteration:
+        return f"so {name} stopped. The earlier iterations of this step have already moved the weights."
+    if internals.autograd.is_in_backward():
+        return f"so {name} did not step. Other optimizers in this backward pass may have stepped already."
+    if may_be_alone:
+        return f"so {name} did not step on this rank. {_SHARDS_MAY_DIFFER}"
+    if step.follows_another:
+        return f"so {name} did not step. Other parameters may have been stepped since the last backward pass."
+    return f"so {name} did not step. {_UNTOUCHED}"
+
+
+def _of_another_rank(headline: str) -> NonFiniteError:
+    return non_finite_error(headline, Source(Phase.BACKWARD, "another rank, whose own error says more", advice=None))

@@ -1,0 +1,79 @@
+"""An error that a library raises of its own when it meets a NaN, as `torch.distributions` and DETR's matchers do."""
+
+from __future__ import annotations
+
+import re
+import traceback
+from types import FrameType
+from typing import Iterator, NamedTuple, Sequence
+
+from torch import Tensor
+
+from ...errors import GuardError
+from ...explain import notes
+from ...explain.non_finite import Phase, Source
+from ...explain.text import compose, summary
+from ...runtime import device, stack
+from ...runtime.batches import contents_of, spelled
+from ...runtime.tensors import holds_its_data
+from .sources import SourceFinder
+from .values import holds_nan
+
+_ERRORS_ABOUT_VALUES = (ValueError, AssertionError, ArithmeticError, RuntimeError)
+_MENTIONS_IT = re.compile(r"(?i)\b(nans?|inf|infs|infinity|(non-?|in)?finite|invalid (numeric|values))\b")
+_ABOUT_SOMETHING_ELSE = re.compile(r"(?i)shape|size|dimension|device|dtype|type\b|\bgrad|\bindex|memory")
+_MOST_FRAMES = 3
+_MOST_TENSORS = 256
+
+
+class Holder(NamedTuple):
+    name: str
+    tensor: Tensor
+    frame: FrameType
+
+
+def may_be_about_a_nan(error: BaseException) -> bool:
+    """It does not touch the device."""
+    links = list(notes.chain_of(error))
+    if not isinstance(error, _ERRORS_ABOUT_VALUES) or isinstance(error, (NotImplementedError, RecursionError)):
+        return False
+    if any(isinstance(link, GuardError) or device.is_kernel_failure(link) for link in links):
+        return False
+    return bool(_MENTIONS_IT.search(str(error)) or not _ABOUT_SOMETHING_ELSE.search(str(error)))
+
+
+def failing_frames(error: BaseException) -> list[FrameType]:
+    """Innermost first, and on to those that are still running."""
+    passed = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][::-1]
+    frames = dict.fromkeys([*passed, *stack.frames()] if passed else ())
+    return [frame for frame in frames if not stack.is_own(frame.f_code.co_filename)]
+
+
+def holder_in(frames: Sequence[FrameType]) -> Holder | None:
+    """In the innermost frame that has tensors. A NaN further out is more likely to be there by chance."""
+    for frame in frames[:_MOST_FRAMES]:
+        if variables := list(_variables_of(frame))[:_MOST_TENSORS]:
+            bad = [holder for holder in variables if holds_nan(holder.tensor)]
+            return max(bad[::-1], key=lambda holder: holder.tensor.grad_fn is not None, default=None)
+    return None
+
+
+def _variables_of(frame: FrameType) -> Iterator[Holder]:
+    for name, value in list(frame.f_locals.items()):
+        for path, tensor in () if str(name).startswith("__") else contents_of(value).tensors:
+            if holds_its_data(tensor) and tensor.is_floating_point():
+                yield Holder(f"{name}{spelled(path)}", tensor, frame)
+
+
+def note_for(error: BaseException, holder: Holder, frames: Sequence[FrameType], finder: SourceFinder) -> str | None:
+    source = finder.of_value(holder.tensor, frames) or Source(Phase.FORWARD, "not known")
+    if (
+        source.phase is Phase.INPUT
+        and not _MENTIONS_IT.search(str(error))
+        and holder.frame.f_code.co_name == "<module>"
+    ):
+        return None  # a script's globals hold all its data, with the missing values
+    finder.with_its_batch(source, frames)
+    place = f"in {holder.frame.f_code.co_name}, at {stack.Site.of(holder.frame)}"
+    headline = f"`{holder.name}`, {summary(holder.tensor)}, holds NaN {place}. That may be what this error is about."
+    return compose(headline, source.facts(), source.advice)

@@ -1,0 +1,202 @@
+"""The extremes of every op's result, kept on its device. Nothing reads them unless something fails.
+
+`taping` turns on the dispatch mode in `recording`, which fills the tape. After a failure `playback` reads it, `trail`
+follows a bad value back, with the help of `masking`, and `account` puts that into words, with `reasons` and `rows`.
+
+The tape holds none of the program's tensors. Each storage is tagged with a ledger, which says what last wrote it.
+"""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from typing import Any, Iterator, NamedTuple, Sequence, Tuple
+
+import torch
+from torch import Tensor
+
+from ....runtime import internals, tags
+from ....runtime.origin import Origin
+from ....runtime.tensors import PLAIN_TYPES, compact, is_dense
+from .plans import Plan
+
+MOST_ENTRIES = 1 << 15  # in each of two generations; each takes 1 KiB on the device
+MEASURED = {torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.complex64, torch.complex128}
+NEVER = -1  # in place of an entry's number
+_TAG = "_torchguard_ledger"
+
+Extremes = Tuple[Tensor, Tensor]  # the least value and the greatest. Both are NaN if any value is
+
+
+class Ledger:
+    """Of one storage."""
+
+    __slots__ = ("is_parameter", "latest", "written_at")
+
+    def __init__(self) -> None:
+        self.latest: int | None = None  # the entry that wrote to it last, or that has read all of it since
+        self.written_at = NEVER
+        self.is_parameter = False  # which is read only if the trail leads to it
+
+
+class View(NamedTuple):
+    """Where a tensor lies."""
+
+    shape: torch.Size
+    strides: tuple[int, ...]
+    address: int
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> View:
+        return cls(tensor.shape, tensor.stride(), tensor.data_ptr(), tensor.dtype)
+
+
+class Operand(NamedTuple):
+    number: int | None  # of the entry that describes it. A parameter has none, nor have integers from outside
+    view: View
+    ledger: Ledger
+
+
+class OpCall(NamedTuple):
+    plan: Plan
+    arguments: Sequence[Any]  # the positional ones: an Operand for each tensor, and numbers as they were
+    operands: Sequence[Operand]  # every tensor whose values it read
+    has_hidden_operand: bool  # such as a sparse one, which the tape cannot read
+    origin: Origin | None  # for a backward op, that of its forward call
+    formula: str | None  # the name of the backward formula that called it
+    is_trained: bool = False  # it is a layer, and the gradients that pass through it depend on its input
+    of_own_making: Extremes | None = None  # for an op with a domain: of the results whose inputs were finite
+    of_branches: Sequence[Extremes] = ()  # for `where`: of what it took from each
+
+
+class Entry(NamedTuple):
+    """An op's result, or a reading: the values that an op was given, where no result describes just those."""
+
+    call: OpCall | None  # None for a reading
+    view: View
+    ledger: Ledger
+    extremes: Extremes | None  # None for integers, and for uninitialised memory
+    is_whole: bool  # it covers the storage
+    earlier: int | None  # the storage's entry before this one, where that still matters
+    was_computed: bool = False  # for a reading: autograd saw it made, or it is part of a backward pass
+
+
+class _Generation:
+    def __init__(self) -> None:
+        self.entries: dict[int, Entry] = {}
+        self.origins: dict[int, Origin] = {}  # by autograd's sequence number
+
+
+class Tape:
+    def __init__(self) -> None:
+        self._previous, self._current = _Generation(), _Generation()  # a second optimizer needs the last step
+        self._retired: collections.deque[Entry] = collections.deque()
+        self._numbers = itertools.count()
+        self._trusted_from = 0
+        self.has_seen_a_decomposition = False  # of a complex matrix, or with complex vectors
+
+    def __len__(self) -> int:
+        return len(self._previous.entries) + len(self._current.entries) + len(self._retired)
+
+    def is_blank(self) -> bool:
+        return not (self._previous.entries or self._current.entries)
+
+    def next_step(self) -> None:
+        self.doubt()
+        self._rotate()
+
+    def doubt(self) -> None:
+        """Tensors may have been written unseen, so each is read again at its next use."""
+        self._trusted_from = next(self._numbers)
+
+    def erase(self) -> None:
+        self._previous, self._current = _Generation(), _Generation()
+        self._retired.clear()
+        self.has_seen_a_decomposition = False
+
+    def entry(self, number: int | None) -> Entry | None:
+        return None if number is None else self._current.entries.get(number) or self._previous.entries.get(number)
+
+    def remember_origin(self, sequence_number: int, origin: Origin) -> None:
+        self._current.origins.setdefault(sequence_number, origin)
+
+    def origin_of(self, sequence_number: int) -> Origin | None:
+        return self._current.origins.get(sequence_number) or self._previous.origins.get(sequence_number)
+
+    def operand(self, tensor: Tensor, storage: Any, *, afresh: bool = False) -> Operand:
+        """An input of an op. It gets a reading, unless the latest entry is known to describe it."""
+        ledger, view = ledger_of(storage), View.of(tensor)
+        if type(tensor) is torch.nn.Parameter:
+            ledger.is_parameter = True
+        if ledger.is_parameter:
+            return Operand(None, view, ledger)
+        if view.dtype not in MEASURED:
+            return Operand(ledger.latest, view, ledger)
+        latest, is_whole = self.entry(ledger.latest), _covers(tensor, storage)
+        # numpy makes a storage that it shares unresizable, and may write to it at any time.
+        is_trusted = ledger.latest is not None and ledger.latest >= self._trusted_from and storage.resizable()
+        if is_trusted and is_whole and latest and latest.is_whole and latest.view.dtype is view.dtype and not afresh:
+            return Operand(ledger.latest, view, ledger)
+        base = internals.tensors.view_base(tensor)
+        was_computed = not (tensor if base is None else base).is_leaf or internals.autograd.is_in_backward()
+        number = self._add(Entry(None, view, ledger, extremes_of(tensor), is_whole, ledger.latest, was_computed))
+        if is_whole:
+            ledger.latest = number
+        return Operand(number, view, ledger)
+
+    def add_result(self, tensor: Tensor, storage: Any, call: OpCall, *, is_filled: bool = True) -> None:
+        ledger, view = ledger_of(storage), View.of(tensor)
+        if not ledger.is_parameter:
+            extremes = extremes_of(tensor) if is_filled and view.dtype in MEASURED else None
+            is_whole = is_filled and _covers(tensor, storage)
+            entry = Entry(call, view, ledger, extremes, is_whole, None if is_whole else ledger.latest)
+            ledger.latest = ledger.written_at = self._add(entry)
+
+    def _add(self, entry: Entry) -> int:
+        number = next(self._numbers)
+        self._current.entries[number] = entry
+        if self._retired:  # one freed for each one made, so that the garbage collector is not prompted to run
+            self._retired.pop()
+        if len(self._current.entries) >= MOST_ENTRIES:
+            self._rotate()
+        return number
+
+    def _rotate(self) -> None:
+        if self._current.entries:
+            self._retired = collections.deque(self._previous.entries.values())
+            self._previous, self._current = self._current, _Generation()
+
+
+def extremes_of(tensor: Tensor) -> Extremes:
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    if not tensor.is_contiguous():  # or aminmax would copy it
+        tensor = compact(tensor)
+        tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+    return torch.aminmax(tensor)
+
+
+def _covers(tensor: Tensor, storage: Any) -> bool:
+    return bool((tensor if tensor.is_contiguous() else compact(tensor)).nbytes >= storage.nbytes())
+
+
+def storage_of(value: Any) -> Any:
+    """None unless it is a plain tensor that holds values. FSDP frees a tensor and keeps its shape."""
+    if type(value) not in PLAIN_TYPES or not is_dense(value) or not value.numel():
+        return None
+    storage = value.untyped_storage()
+    return storage if storage.nbytes() else None
+
+
+def ledger_of(storage: Any) -> Ledger:
+    ledger: Ledger | None = getattr(storage, _TAG, None)
+    if ledger is None:
+        ledger = Ledger()
+        setattr(storage, _TAG, ledger)
+    return ledger
+
+
+def live_tensors() -> Iterator[tuple[Ledger, Tensor]]:
+    """After a failure: the tensors that Python still knows."""
+    return tags.tagged_tensors(_TAG)

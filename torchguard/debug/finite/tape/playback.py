@@ -1,0 +1,221 @@
+"""Reading the tape after a failure, and finding those of its tensors that are still alive."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import math
+from dataclasses import dataclass
+from typing import Iterator, NamedTuple, Sequence
+
+import torch
+from torch import Tensor
+
+from ....runtime import internals
+from .. import graph, ops
+from . import (
+    MEASURED,
+    NEVER,
+    Entry,
+    Extremes,
+    Ledger,
+    OpCall,
+    Operand,
+    Tape,
+    View,
+    extremes_of,
+    ledger_of,
+    live_tensors,
+    storage_of,
+)
+
+_NO_NUMBER = -1  # of a parameter
+
+
+class Range(NamedTuple):
+    least: float = 0.0
+    most: float = 0.0
+
+    @classmethod
+    def of(cls, extremes: Extremes | None) -> Range:
+        return cls() if extremes is None else cls(*(extreme.item() for extreme in extremes))
+
+    @property
+    def has_nan(self) -> bool:
+        return math.isnan(self.most)
+
+    @property
+    def is_bad(self) -> bool:
+        return not (math.isfinite(self.least) and math.isfinite(self.most))
+
+    @property
+    def magnitude(self) -> float:
+        return max(abs(self.least), abs(self.most))
+
+    @property
+    def kind(self) -> str:
+        return "NaN" if self.has_nan else "inf"
+
+
+class Span(NamedTuple):
+    """Addresses, from `start` up to but not including `end`."""
+
+    start: int
+    end: int
+
+    @classmethod
+    def of(cls, view: View) -> Span:
+        last = sum((size - 1) * stride for size, stride in zip(view.shape, view.strides))
+        return cls(view.address, view.address + (last + 1) * view.dtype.itemsize)
+
+    def meets(self, other: Span) -> bool:
+        return self.start < other.end and other.start < self.end
+
+    def holds(self, other: Span) -> bool:
+        return self.start <= other.start and other.end <= self.end
+
+    def without(self, other: Span) -> list[Span]:
+        parts = Span(self.start, min(self.end, other.start)), Span(max(self.start, other.end), self.end)
+        return [part for part in parts if part.start < part.end]
+
+
+@dataclass(eq=False)
+class Seen:
+    """An entry, with its extremes read."""
+
+    number: int
+    entry: Entry
+    values: Range
+
+    @property
+    def call(self) -> OpCall | None:
+        return self.entry.call
+
+    @property
+    def family(self) -> str:
+        """Empty for a reading, and for a custom op, whose name promises nothing."""
+        return self.call.plan.family if self.call and self.call.plan.is_torchs else ""
+
+    @property
+    def op(self) -> str | None:
+        """For a backward op, the forward op that it belongs to."""
+        return self.call and (ops.name_of_node(self.call.formula) if self.call.formula else self.call.plan.name)
+
+    @property
+    def was_asked_for(self) -> bool:
+        """Whether an argument was itself NaN or inf, as in a mask. A bound of `clamp`, or a norm's order, is none."""
+        numbers = self.call.arguments if self.call and not self.family.startswith(("clamp", "hardtanh")) else ()
+        return "norm" not in self.family and any(type(each) is float and not math.isfinite(each) for each in numbers)
+
+    @property
+    def of_own_making(self) -> Range | None:
+        return Range.of(self.call.of_own_making) if self.call and self.call.of_own_making else None
+
+
+class Playback:
+    """For one failure. What autograd has saved behind `values` counts as alive."""
+
+    def __init__(self, tape: Tape, values: Sequence[Tensor]) -> None:
+        self._tape, self._values = tape, values
+        self._seen: dict[int, Seen] = {}
+        self._parameters: dict[tuple[Ledger, View], Seen | None] = {}
+
+    def of_tensor(self, tensor: Tensor) -> Seen | None:
+        """As it is now. None unless an op on the tape has written to it."""
+        tensor = internals.tensors.local_part(tensor)
+        storage = storage_of(tensor)
+        if storage is None or tensor.dtype not in MEASURED or ledger_of(storage).written_at == NEVER:
+            return None
+        return self.of_operand(self._tape.operand(tensor, storage, afresh=True))
+
+    def of_operand(self, operand: Operand) -> Seen | None:
+        """None if the tape has forgotten it, or never saw it."""
+        if not operand.ledger.is_parameter or operand.number is not None:
+            return self._read(operand.number)
+        key = operand.ledger, operand.view
+        if key not in self._parameters:
+            tensor = self.tensor_at(operand.ledger, operand.view) if operand.view.dtype in MEASURED else None
+            extremes = None if tensor is None else extremes_of(tensor)
+            entry = Entry(None, operand.view, operand.ledger, extremes, is_whole=False, earlier=None)
+            self._parameters[key] = None if tensor is None else Seen(_NO_NUMBER, entry, Range.of(extremes))
+        return self._parameters[key]
+
+    def _read(self, number: int | None) -> Seen | None:
+        if number is not None and number not in self._seen and (entry := self._tape.entry(number)):
+            self._seen[number] = Seen(number, entry, Range.of(entry.extremes))
+        return None if number is None else self._seen.get(number)
+
+    def inputs(self, seen: Seen) -> list[Seen]:
+        """The operands of an op that can have affected its result, or the entries whose values a reading has read."""
+        if seen.call is None:
+            return list(self._writers(seen.entry))
+        return [found for operand in _that_matter(seen, seen.call) if (found := self.of_operand(operand))]
+
+    def knows_every_input(self, seen: Seen) -> bool:
+        if seen.call is None or seen.call.has_hidden_operand:
+            return False
+        return all(self.of_operand(each) for each in seen.call.operands if each.view.dtype in MEASURED)
+
+    def _writers(self, reading: Entry) -> Iterator[Seen]:
+        """Latest first, without those that later ones have overwritten."""
+        unaccounted, number = [Span.of(reading.view)], reading.earlier
+        while unaccounted and (entry := self._tape.entry(number)):
+            span = Span.of(entry.view)
+            if entry.is_whole or any(span.meets(part) for part in unaccounted):
+                yield from filter(None, [self._read(number)])
+            if entry.is_whole:
+                return
+            if span.end - span.start == entry.view.shape.numel() * entry.view.dtype.itemsize:
+                unaccounted = [rest for part in unaccounted for rest in part.without(span)]
+            number = entry.earlier
+
+    def tensor_of(self, seen: Seen) -> Tensor | None:
+        """Its values, if they are still there."""
+        ledger = seen.entry.ledger
+        is_unchanged = ledger.is_parameter or ledger.written_at <= seen.number
+        return self.tensor_at(ledger, seen.entry.view) if is_unchanged else None
+
+    def copy_of(self, original: Seen) -> Tensor | None:
+        """The program may have let go of a batch once it was on the GPU."""
+        for seen in list(self._seen.values()):
+            is_a_copy = seen.family in ops.COPIES and seen.entry.view.shape == original.entry.view.shape
+            if is_a_copy and self.inputs(seen) == [original] and (tensor := self.tensor_of(seen)) is not None:
+                return tensor
+        return None
+
+    def tensor_given_as(self, operand: Operand) -> Tensor | None:
+        is_unchanged = operand.ledger.written_at <= (NEVER if operand.number is None else operand.number)
+        return self.tensor_at(operand.ledger, operand.view) if is_unchanged else None
+
+    def tensor_at(self, ledger: Ledger, view: View) -> Tensor | None:
+        holder = next(iter(self.tensors_on(ledger)), None)
+        if holder is None:
+            return None
+        storage = holder.untyped_storage()
+        if not Span(storage.data_ptr(), storage.data_ptr() + storage.nbytes()).holds(Span.of(view)):
+            return None
+        offset = (view.address - storage.data_ptr()) // view.dtype.itemsize
+        return torch.empty(0, dtype=view.dtype, device=holder.device).set_(storage, offset, view.shape, view.strides)
+
+    def tensors_on(self, ledger: Ledger) -> list[Tensor]:
+        """The program's own."""
+        return self._live.get(ledger, [])
+
+    @functools.cached_property
+    def _live(self) -> dict[Ledger, list[Tensor]]:
+        nodes = graph.nodes_from(value.grad_fn for value in self._values)
+        saved = [tensor for node in nodes for _, tensor in internals.autograd.saved_tensors(node)]
+        found = collections.defaultdict(list)
+        for ledger, tensor in live_tensors():
+            found[ledger].append(tensor)
+        del saved  # until now, so that Python knew them
+        return found
+
+
+def _that_matter(seen: Seen, call: OpCall) -> Sequence[Operand]:
+    if seen.family == "where" and call.of_branches:
+        taken = zip(call.arguments[1:], map(Range.of, call.of_branches))
+        return [call.operands[0], *(branch for branch, values in taken if values.is_bad or not seen.values.is_bad)]
+    if seen.family in ("batch_norm", "batch_norm_legit") and call.arguments[5:6] == [True]:  # in training
+        return [operand for operand in call.arguments[:3] if isinstance(operand, Operand)]
+    return call.operands

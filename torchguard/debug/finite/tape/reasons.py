@@ -1,0 +1,136 @@
+"""Why an op gave NaN or inf. There is a reason only where the values on the tape bear it out."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Sequence
+
+import torch
+
+from ....explain.text import number
+from .. import ops
+from .playback import Range, Seen
+
+_SQUARES_ITS_INPUT = re.compile(r"norm|var|std|loss|dist|attention")
+_ARITHMETIC = ops.SUMS | ops.LAYERS | {"mul", "addcmul", "lerp"}
+_MARGIN = 1.01  # for rounding
+
+
+def of_finite_inputs(seen: Seen, inputs: Sequence[Seen]) -> str | None:
+    """`inputs` are its floating-point operands."""
+    if seen.was_asked_for:
+        return "it was asked to write that value"
+    own = seen.of_own_making
+    if own is not None:
+        return _out_of_domain(seen, own, inputs) if own.is_bad else None
+    if seen.values.has_nan and (reason := _too_few_elements(seen, inputs)):
+        return reason
+    if not _may_overflow(seen, inputs):
+        return None
+    return f"{_overflow(seen)}, inside the op" if seen.values.has_nan else _overflow(seen)
+
+
+def of_infinite_inputs(seen: Seen, inputs: Sequence[Seen]) -> str:
+    """Why it made NaN of an inf."""
+    family = seen.family
+    if ("softmax" in family and "backward" not in family) or "attention" in family or family == "logsumexp":
+        has_plus = any(each.values.most == math.inf for each in inputs)
+        return "softmax of +inf" if has_plus else "a softmax row that is all -inf, as when every key is masked"
+    if family == "div":
+        return "inf / inf"
+    if family == "mul":
+        return "0 x inf"
+    if family in ops.SUMS or _SQUARES_ITS_INPUT.search(family):
+        return "inf - inf"
+    if family in ops.PRODUCTS or "backward" in family:
+        return "inf - inf, or 0 x inf"
+    return f"{seen.op} of inf"
+
+
+def cannot_have_made_it(seen: Seen) -> bool:
+    """For an op with no reason: whether every way in which it could have is known, and so ruled out."""
+    return seen.family in ops.MOVES | ops.TAME | ops.WITH_A_DOMAIN | (_ARITHMETIC - ops.NORMS)
+
+
+def _overflow(seen: Seen) -> str:
+    dtype = seen.entry.view.dtype
+    return f"overflow of {str(dtype).rpartition('.')[2]}, whose largest value is {torch.finfo(dtype).max:.6g}"
+
+
+def _out_of_domain(seen: Seen, made: Range, inputs: Sequence[Seen]) -> str:
+    assert seen.call is not None
+    family, first = seen.family, inputs[0].values if inputs and not inputs[0].values.has_nan else None
+    if seen.entry.view.dtype.is_complex:
+        return f"{family} is not finite at this argument"
+    least = f" (the least is {number(first.least)})" if first and first.least < 0 else ""
+    if family in ops.LOGS_AND_ROOTS:
+        if not made.has_nan:
+            return f"{family} of {-1 if family == 'log1p' else 0}"
+        return f"{family} of {'a number below -1' if family == 'log1p' else 'a negative number'}{least}"
+    if family in ops.BOUNDED_DOMAINS:
+        span = f" (its input runs from {number(first.least)} to {number(first.most)})" if first else ""
+        return f"{family} {'outside' if made.has_nan else 'at the edge of'} its domain{span}"
+    if family in ops.EXPONENTIALS:
+        return _overflow(seen)
+    if family == "pow" and made.has_nan:
+        return f"a fractional power of a negative number{least}"
+    if family in ("div", "reciprocal", "pow"):
+        return _division(seen, made, inputs)
+    return f"{family} is not finite at this argument"
+
+
+def _division(seen: Seen, made: Range, inputs: Sequence[Seen]) -> str:
+    assert seen.call is not None
+    exponent = seen.call.arguments[1] if seen.family == "pow" else None
+    if isinstance(exponent, (int, float)) and exponent > 0:
+        return _overflow(seen)
+    by_number = seen.family == "div" and type(seen.call.arguments[1]) in (int, float)
+    divisor = Range() if by_number or not inputs else inputs[0 if seen.family == "pow" else -1].values
+    is_zero = made.has_nan or 0 in divisor or len(inputs) < len(seen.call.operands)  # integers are not measured
+    if divisor.least > 0 or divisor.most < 0:
+        return _overflow(seen) if not is_zero else "0/0" if made.has_nan else "division by 0"
+    if seen.call.formula:
+        return "its derivative is infinite at 0" if is_zero else "its derivative is too large at this value"
+    by_zero = "0/0" if made.has_nan else "a negative power of 0" if seen.family == "pow" else "division by 0"
+    return by_zero if is_zero else f"{by_zero}, or {_overflow(seen)}"
+
+
+def _too_few_elements(seen: Seen, inputs: Sequence[Seen]) -> str | None:
+    assert seen.call is not None
+    if seen.call.formula:
+        return None
+    count = inputs[0].entry.view.shape.numel() // seen.entry.view.shape.numel() if inputs else 0
+    if re.search("^(var|std)", seen.family) and count <= 1:
+        return "0/0, from too few elements"
+    if re.search("mean|loss|entropy|^(var|std)", seen.family) and not seen.call.operands:
+        return "0/0, since its input is empty"
+    if re.search("^nll_loss|^cross_entropy", seen.family):
+        return "0/0, since no label counts towards the mean"
+    return None
+
+
+def _may_overflow(seen: Seen, inputs: Sequence[Seen]) -> bool:
+    assert seen.call is not None
+    largest = torch.finfo(seen.entry.view.dtype).max
+    sizes = [each.values.magnitude for each in inputs]
+    numbers = [abs(each) for each in seen.call.arguments if type(each) in (int, float)]
+    if seen.family in ops.MOVES or seen.family.startswith(("full", "fill", "scalar_tensor")):
+        return not seen.values.has_nan and max(sizes + numbers, default=0) > largest
+    is_arithmetic = seen.family in _ARITHMETIC or seen.family in ("div", "pow") or seen.family.endswith("backward")
+    if not (is_arithmetic or _SQUARES_ITS_INPUT.search(seen.family)):
+        return False
+    if (
+        seen.call.plan.is_pointwise
+        and seen.values.has_nan
+        and seen.family in ("add", "sub", "rsub", "mul", "div", "pow")
+    ):
+        return False  # one rounding makes at most an inf
+    is_pointwise = seen.call.plan.is_pointwise
+    terms = 1 if is_pointwise else max((each.entry.view.shape.numel() for each in inputs), default=1)
+    if seen.family == "div":
+        numbers = [1 / each for each in numbers if each]
+    power = max(numbers, default=1) if seen.family == "pow" else 2 if _SQUARES_ITS_INPUT.search(seen.family) else 1
+    factors = [sum(sizes + numbers)] if seen.family in ops.SUMS else [*sizes, *(numbers if is_pointwise else ())]
+    digits = sum(math.log(max(factor, 1) * power) * power for factor in factors) + math.log(terms * _MARGIN)
+    return digits >= math.log(largest)
