@@ -45,3 +45,14 @@ def test_under_finite_every_rank_stops_at_the_same_step_and_none_skips_alone():
     wrappers = 3 if RELEASE >= (2, 9) else 2
     assert finished.stdout.count("stopped at step 2") == 2 * 2 * wrappers
     assert finished.stdout.count("must not skip alone") == 2
+
+
+def test_with_flat_shards_no_rank_is_left_in_a_collective():
+    finished = torchrun(ROOT / "tests" / "flat_shards_job.py")
+    assert finished.returncode == 0, finished.stderr
+    said = finished.stdout
+    assert said.count("finished") == 4 and "as they were" not in said
+    assert "(1,) rank 0 stopped in 3: a gradient on another rank was not finite" in said
+    assert "(1,) rank 1 stopped in 3: a gradient is not finite at step 2, so AdamW did not step on this rank" in said
+    assert all(f"(0, 1) rank {rank} stopped in 2" in said for rank in (0, 1))
+    assert "alone: a gradient is not finite at step 2" in said
