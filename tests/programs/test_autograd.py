@@ -164,3 +164,20 @@ def test_nan_and_inf_that_never_reach_the_loss(run):
 def test_gradients_whose_norm_overflows(run):
     x = run.leaf(4)
     descend(run, ((x - x.detach()) * 3e38).sum(), x)
+
+
+@correct_program(since=(2, 4), devices=CPU, cases={name: name for name in ("eig", "eigh", "svd")})
+def test_a_decomposition_of_a_complex_matrix(run, name):
+    real = run.leaf(3, 3)
+    parts = getattr(torch.linalg, name)(torch.complex(real, real.t() * 2))
+    descend(run, sum(part.abs().pow(3).sum() for part in parts), real)
+
+
+@correct_program(since=(2, 4), devices=CPU)
+def test_harmless_nans_of_many_kinds(run):
+    weight, shared, buffer = run.leaf(2, 2), torch.zeros(2), torch.full((2, 2), float("nan"))
+    shared.numpy()[0] = float("nan")
+    buffer[:, 0], buffer[:, 1] = weight[0], weight[1]
+    ratios = torch._foreach_div([torch.zeros(2), shared], [torch.zeros(2), torch.ones(2)])
+    chosen = torch.where(ratios[0].isnan(), buffer, ratios[0]) + shared.log_()
+    descend(run, chosen[:, :0].sum() + buffer.sum(), weight)

@@ -80,3 +80,14 @@ def test_a_collective_whose_result_is_awaited_on_first_use(run):
         table = run.leaf(10, 4)
         ids = _functional_collectives.all_reduce(run.ids(10, 3), "sum", distributed.group.WORLD)
         descend(run, table[ids].sum(), table)
+
+
+@correct_program(since=(2, 4), devices=CPU)
+def test_ranks_that_are_only_pretended(run):
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    try:
+        run.record(train(run, Classifier()))
+    finally:
+        distributed.destroy_process_group()
