@@ -39,7 +39,7 @@ def of_infinite_inputs(seen: Seen, inputs: Sequence[Seen]) -> str:
         return "softmax of +inf" if has_plus else "a softmax row that is all -inf, as when every key is masked"
     if family == "div":
         return "inf / inf"
-    if family == "mul":
+    if family == "mul" or ("backward" in family and seen.call and seen.call.plan.is_pointwise):
         return "0 x inf"
     if family in ops.SUMS or _SQUARES_ITS_INPUT.search(family):
         return "inf - inf"
