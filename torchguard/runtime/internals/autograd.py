@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from contextvars import Context
-from typing import Any, Iterator
+from typing import Any, Iterator, NamedTuple
 
 import torch
 
@@ -32,6 +32,19 @@ def running_node() -> Any:
     if node is not None:
         next_nodes(node)
     return node
+
+
+class Formula(NamedTuple):
+    sequence_number: int
+    name: str
+
+
+def running_formula() -> Formula | None:
+    node = running_node()
+    if node is None:
+        return None
+    name = type(node).__name__  # which is quicker to get, except for an extension's node
+    return Formula(node._sequence_nr(), node.name() if name == "CppFunction" else name)
 
 
 def is_in_builtin_backward() -> bool:

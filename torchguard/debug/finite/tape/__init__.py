@@ -18,12 +18,13 @@ from torch import Tensor
 from ....runtime import internals, tags
 from ....runtime.origin import Origin
 from ....runtime.tensors import PLAIN_TYPES, compact, is_dense
-from .plans import Plan
+from .plans import Plan, Treatment
 
 MOST_ENTRIES = 1 << 15  # in each of two generations; each takes 1 KiB on the device
 MEASURED = {torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.complex64, torch.complex128}
 NEVER = -1  # in place of an entry's number
 _TAG = "_torchguard_ledger"
+_is_dense_by_keys: dict[int, bool] = {}
 
 Extremes = Tuple[Tensor, Tensor]  # the least value and the greatest. Both are NaN if any value is
 
@@ -145,13 +146,17 @@ class Tape:
             ledger.latest = number
         return Operand(number, view, ledger)
 
-    def add_result(self, tensor: Tensor, storage: Any, call: OpCall, *, is_filled: bool = True) -> None:
-        ledger, view = ledger_of(storage), View.of(tensor)
-        if not ledger.is_parameter:
-            extremes = extremes_of(tensor) if is_filled and view.dtype in MEASURED else None
-            is_whole = is_filled and _covers(tensor, storage)
-            entry = Entry(call, view, ledger, extremes, is_whole, None if is_whole else ledger.latest)
-            ledger.latest = ledger.written_at = self._add(entry)
+    def add_result(self, tensor: Tensor, storage: Any, call: OpCall, known: Extremes | None = None) -> Extremes | None:
+        """Returns its extremes, which are measured unless they are `known`."""
+        ledger = ledger_of(storage)
+        if ledger.is_parameter:
+            return None
+        view, is_filled = View.of(tensor), call.plan.treatment is not Treatment.UNINITIALISED
+        extremes = (known or extremes_of(tensor)) if is_filled and view.dtype in MEASURED else None
+        is_whole = is_filled and _covers(tensor, storage)
+        entry = Entry(call, view, ledger, extremes, is_whole, None if is_whole else ledger.latest)
+        ledger.latest = ledger.written_at = self._add(entry)
+        return extremes
 
     def _add(self, entry: Entry) -> int:
         number = next(self._numbers)
@@ -183,10 +188,20 @@ def _covers(tensor: Tensor, storage: Any) -> bool:
 
 def storage_of(value: Any) -> Any:
     """None unless it is a plain tensor that holds values. FSDP frees a tensor and keeps its shape."""
-    if type(value) not in PLAIN_TYPES or not is_dense(value) or not value.numel():
+    if type(value) not in PLAIN_TYPES or not _is_dense(value) or not value.numel():
         return None
     storage = value.untyped_storage()
     return storage if storage.nbytes() else None
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    """Its dispatch keys decide that, and are quicker to get."""
+    if internals.dispatch.key_set_as_int is None:
+        return is_dense(tensor)
+    keys = internals.dispatch.key_set_as_int(internals.dispatch.keys_of(tensor))
+    if keys not in _is_dense_by_keys:
+        _is_dense_by_keys[keys] = is_dense(tensor)
+    return _is_dense_by_keys[keys]
 
 
 def ledger_of(storage: Any) -> Ledger:

@@ -29,6 +29,7 @@ class Plan(NamedTuple):
     family: str = ""
     is_pointwise: bool = False
     is_torchs: bool = True
+    has_statistics: bool = False  # its later results are not measured, since they are bad only if the first is
     reads_first: bool = True  # or else it takes only the shape of its first argument
     written: tuple[tuple[int, str], ...] = ()  # the positions and names of the arguments that it writes
 
@@ -46,6 +47,7 @@ def plan_for(op: Any) -> Plan:
         family,
         is_pointwise=torch.Tag.pointwise in op.tags or family in (*ops.COPIES, *ops.WITH_A_DOMAIN, "masked_fill"),
         is_torchs=op.namespace == "aten",
+        has_statistics=family in ("layer_norm", "group_norm"),
         reads_first=not (aten_name in _FILLS or aten_name.endswith("_like") or aten_name.startswith("new_")),
         written=internals.dispatch.written_arguments(op),
     )

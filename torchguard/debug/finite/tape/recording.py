@@ -109,11 +109,16 @@ class Recorder:
             outputs += [tensor for tensor in written if all(tensor is not output for output in outputs)]
         if plan.family in _DECOMPOSITIONS and any(tensor.is_complex() for tensor in outputs):
             self._tape.has_seen_a_decomposition = True
-        call = None
+        call, known = None, self._extremes_of_a_clone(inputs) if plan.family == "clone" else None
         for tensor in outputs:
             if (storage := storage_of(tensor)) is not None:
                 call = call or self._call(plan, args, inputs, tensor)
-                self._tape.add_result(tensor, storage, call)
+                extremes = self._tape.add_result(tensor, storage, call, known)
+                known = extremes if plan.has_statistics else None
+
+    def _extremes_of_a_clone(self, inputs: _Inputs) -> Extremes | None:
+        original = self._tape.entry(inputs.operands[0].number) if inputs.operands else None
+        return original and original.extremes
 
     def read_each(self, plan: Plan, args: Args) -> list[tuple[Args, _Inputs]]:
         calls = (tuple(arg[at] if type(arg) in (list, tuple) else arg for arg in args) for at in range(len(args[0])))
@@ -129,7 +134,7 @@ class Recorder:
         if plan.treatment is Treatment.UNINITIALISED:
             if storage is not None and result.dtype in MEASURED:
                 call = OpCall(plan, (), (), False, *self._whence())
-                self._tape.add_result(result, storage, call, is_filled=False)
+                self._tape.add_result(result, storage, call)
         elif storage is not None and storage is not storage_of(args[0]):
             self.write(plan, args, {}, self.read(plan, args[:1], {}), result)
         elif type(args[0]) is torch.nn.Parameter:
@@ -147,9 +152,8 @@ class Recorder:
 
     def _whence(self) -> tuple[Origin | None, str | None]:
         """The origin of the forward call, and the backward formula if one is running."""
-        node = _running_formula()
-        if node is not None:
-            return self._tape.origin_of(internals.autograd.sequence_number(node)), node.name()
+        if _is_in_a_formula() and (running := internals.autograd.running_formula()) is not None:
+            return self._tape.origin_of(running.sequence_number), running.name
         called_from = origin.capture()
         self._tape.remember_origin(internals.autograd.next_sequence_number() - 1, called_from)
         return called_from, None
@@ -204,14 +208,12 @@ def is_taping() -> bool:
 
 def _is_an_optimizers() -> bool:
     """Its ops would cost many launches for each parameter, and no trail leads through them."""
-    return not torch.is_grad_enabled() and stack.is_called_by_an_optimizer()
+    return not (torch.is_grad_enabled() or internals.autograd.is_in_backward()) and stack.is_called_by_an_optimizer()
 
 
-def _running_formula() -> Any:
-    """The node whose backward formula made this call. None in a forward pass, also one that a checkpoint repeats."""
-    if internals.autograd.is_in_backward() and (not torch.is_grad_enabled() or stack.is_called_by_the_engine()):
-        return internals.autograd.running_node()
-    return None
+def _is_in_a_formula() -> bool:
+    """Whether a backward formula made this call, and no forward pass that a checkpoint repeats."""
+    return internals.autograd.is_in_backward() and (not torch.is_grad_enabled() or stack.is_called_by_the_engine())
 
 
 def out_of_sight(has_company: bool, step: Callable[..., Any], *args: Any) -> Any:
