@@ -64,6 +64,22 @@ def test_trainer_under_finite(level, tmp_path):
     assert report.checks["finite"] == 9 and not report.unchecked
 
 
+def test_trainer_clips_and_the_op_is_still_named(tmp_path):
+    model = gpt2()
+    model.transformer.h[0].ln_2.register_forward_hook(lambda module, args, output: (output * 0).sqrt())
+    data = [{"input_ids": (ids := torch.randint(100, (8,))), "labels": ids} for _ in range(60)]
+    with pytest.raises(torchguard.NonFiniteError) as caught, torchguard.guard(finite="op"):
+        train(model, data, tmp_path)
+    assert (caught.value.phase, caught.value.op, caught.value.module) == ("backward", "sqrt", "transformer.h.0.ln_2")
+
+
+@pytest.mark.parametrize("level", ["step", "op"])
+def test_trainer_with_every_label_ignored(level, tmp_path):
+    data = [{"input_ids": torch.randint(100, (8,)), "labels": torch.full((8,), -100)} for _ in range(60)]
+    with pytest.raises(torchguard.NonFiniteError, match="is ignore_index"), torchguard.guard(finite=level):
+        train(gpt2(), data, tmp_path)
+
+
 def test_accelerate_fetches_ahead():
     import accelerate
 
