@@ -67,6 +67,15 @@ elif sys.argv[1] == "finite":
                 except torchguard.NonFiniteError as error:
                     assert str(error).count(" of 2") == 1  # the rank
                     sys.stdout.write(f"stopped at step {2 if 'at step 2' in str(error) else error}\n")
+    for name in sorted({"ddp", "fsdp"} & set(WRAPPERS)):
+        model = WRAPPERS[name](nn.Sequential(nn.Linear(4, 4)))
+        try:
+            with torchguard.guard(finite="op"):
+                (model(torch.ones(2, 4)).abs() * (1 - dist.get_rank())).sqrt().sum().backward()
+                nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+                torch.optim.SGD(model.parameters(), 0.1).step()
+        except torchguard.NonFiniteError as error:
+            sys.stdout.write(f"rank {dist.get_rank()} blames {error.op or str(error).splitlines()[1]}\n")
     try:
         with torchguard.skipping():
             nn.functional.cross_entropy(torch.zeros(1, 1), torch.tensor([7]))

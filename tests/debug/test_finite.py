@@ -351,11 +351,11 @@ def test_sparse_gradients(level):
 def test_a_line_search_may_try_a_point_that_overflows(level):
     def fit():
         w = nn.Parameter(torch.tensor([0.5]))
-        optimizer, losses = torch.optim.LBFGS([w], lr=900, max_iter=1, max_eval=9, line_search_fn="strong_wolfe"), []
+        optimizer, losses = torch.optim.LBFGS([w], lr=9, max_iter=1, max_eval=9, line_search_fn="strong_wolfe"), []
 
         def closure():
             optimizer.zero_grad()
-            losses.append((-w).clamp(max=200).exp().sum() + 2 * w.sum())
+            losses.append(((w - 0.2) ** 2 + (-1 - w).relu() * 1e38 * 1e38).sum())
             losses[-1].backward()
             return losses[-1]
 
@@ -364,7 +364,7 @@ def test_a_line_search_may_try_a_point_that_overflows(level):
 
     expected = fit()
     with torchguard.guard(finite=level):
-        assert fit() == expected and expected[1]
+        assert fit() == expected and expected[1] and float(expected[0]) == pytest.approx(0.2)
 
 
 @new

@@ -281,3 +281,47 @@ def test_such_a_formula_is_still_named_for_its_nan():
         torch.optim.SGD([matrix], 0.1).step()
 
     assert failure("op", step).op == "linalg_eig"
+
+
+@each_level
+def test_a_loss_over_no_labels_that_is_discarded_is_innocent(level):
+    logits, labels = nn.Parameter(torch.ones(2, 3)), torch.full((2,), -100)
+    error = of_loss(level, lambda: torch.stack([F.cross_entropy(logits, labels), negative().sqrt().sum()])[1:])
+    assert "ignore_index" not in str(error) and "sqrt" in str(error) and error.op in (None, "sqrt")
+
+
+def test_a_nan_made_in_a_hook_is_not_the_layers(device):
+    model = nn.Sequential(nn.Linear(2, 1)).to(device)
+
+    def loss():
+        output = model(torch.ones(4, 2).to(device))
+        output.register_hook(lambda gradient: (gradient * 0) / (gradient * 0))
+        return output.sum()
+
+    error = failure("op", lambda: clipped_step(model, loss))
+    assert (error.phase, error.op, error.module) == ("backward", "div", None)
+    assert "made NaN: 0/0" in str(error) and "output.register_hook" in str(error)
+
+
+def test_equal_eigenvalues_are_no_derivative_at_zero():
+    model = nn.ParameterList([5 * torch.eye(2)])
+    error = failure(
+        "op", lambda: clipped_step(model, lambda: (torch.linalg.eigh(model[0])[1] * torch.rand(2, 2)).sum())
+    )
+    assert "two eigenvalues" in str(error)
+
+
+def test_a_nan_that_comes_as_a_python_number():
+    error = of_loss("op", lambda: negative() / torch.ones(1).std().item())
+    assert error.op is None and "Python number" in str(error)
+
+
+def test_an_inf_label_beside_one_that_is_missing():
+    rows = [{"y": torch.tensor({1: NAN, 6: INF}.get(at, at + 0.5))} for at in range(8)]
+
+    def step():
+        for batch in DataLoader(rows, 8):
+            (batch["y"].nan_to_num(0, INF) - negative()[0]).sum().backward()
+
+    error = failure("op", step)
+    assert error.samples == (6,) and "already holds inf" in str(error)

@@ -50,7 +50,8 @@ def test_other_errors_gain_nothing():
     def fail(error, tensor):
         raise error
 
-    missing = torch.tensor([NAN, 1.0])
+    missing = torch.tensor([-1.0, 1.0], requires_grad=True).log()
+    assert not note_on(ValueError, lambda: fail(ValueError("bad"), torch.tensor([NAN])))
     assert note_on(ValueError, lambda: fail(ValueError("bad"), missing))
     assert not note_on(ValueError, lambda: fail(ValueError("bad"), missing[1:]))
     assert not note_on(KeyError, lambda: fail(KeyError("label"), missing))

@@ -41,6 +41,12 @@ def test_the_log_of_one_rows_negative_feature(level, device):
     assert f"sample  dataset[{GUILTY}], in batch" in str(error)
 
 
+def lowered_row():
+    shift = torch.zeros(8, 8)
+    shift[3] = -99
+    return shift
+
+
 PROVEN = {
     "after a layer": ((8,), lambda x, weight: F.relu((x @ weight).sqrt())),
     "tokens folded into rows": ((3, 8), lambda x, weight: F.linear(F.linear(x, weight).log(), weight)),
@@ -58,6 +64,8 @@ UNPROVEN = {
     "the least of the batch": lambda x, weight: (x - x.min()).log() @ weight,
     "noise for each row": lambda x, weight: (x.abs() * torch.tensor([1.0] * 7 + [-1.0])[:, None]).log() @ weight,
     "a count": lambda x, weight: (x.abs() * torch.arange(8)[:, None]).log() @ weight,
+    "a parameter for each row": lambda x, weight: (x.abs() + nn.Parameter(-99 * torch.eye(8, 1))).log() @ weight,
+    "a constant for one row": lambda x, weight: (x.abs() + lowered_row()).log() @ weight,
     "most rows": lambda x, weight: (-x @ weight).log() @ weight,
 }
 
@@ -109,5 +117,8 @@ def test_accumulated_gradients_give_the_earlier_batch_too(level):
         return (x.relu() * weight[0]).sqrt()
 
     said = str(failure(level, features(8, guilty=[1]), loss, accumulates=2))
-    assert "batch 2 of this pass" in said and "earlier batch. Those had the samples 0, 1, 2," in said
+    if level == "op":
+        assert "batch 1 of this pass" in said and "batch 2" not in said and "1 backward pass before the last" in said
+    else:
+        assert "batch 2 of this pass" in said and "earlier batch. Those had the samples 0, 1, 2," in said
     assert "earlier" not in str(failure(level, features(8), loss))

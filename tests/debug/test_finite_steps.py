@@ -1,5 +1,7 @@
 """`finite` with scalers, and with optimizers that step in other ways than the usual one."""
 
+import contextlib
+
 import pytest
 import torch
 from torch import nn
@@ -156,3 +158,33 @@ def test_a_second_optimizer_does_not_claim_that_no_weight_has_moved(level):
     torch.optim.SGD([fine], 0.1).step()
     with pytest.raises(torchguard.NonFiniteError, match="Other parameters may have been stepped"):
         torch.optim.SGD([spoilt], 0.1).step()
+
+
+@pytest.mark.parametrize("cleans", [True, False])
+def test_a_subclass_may_clean_the_gradients_before_it_calls_its_base(level, cleans):
+    class Subclass(torch.optim.SGD):
+        def step(self):
+            if cleans:
+                weight.grad.nan_to_num_(0, 0, 0)
+            super().step()
+
+    weight, base_step = with_a_zero(), vars(torch.optim.SGD)["step"]
+    weight.sqrt().sum().backward()
+    with contextlib.nullcontext() if cleans else pytest.raises(torchguard.NonFiniteError, match="at step 1,"):
+        Subclass([weight], 1.0).step()
+    assert weight.tolist() == [0, 0.5 if cleans else 1] and vars(torch.optim.SGD)["step"] is base_step
+
+
+def test_a_line_search_that_ends_in_nan(level):
+    weight = nn.Parameter(torch.tensor([0.5]))
+    optimizer = torch.optim.LBFGS([weight], lr=900, max_iter=1, max_eval=9, line_search_fn="strong_wolfe")
+
+    def closure():
+        optimizer.zero_grad()
+        loss = (-weight).clamp(max=200).exp().sum() + 2 * weight.sum()
+        loss.backward()
+        return loss
+
+    with pytest.raises(torchguard.NonFiniteError, match="LBFGS has written NaN"):
+        optimizer.step(closure)
+    assert weight.isnan().all()

@@ -44,6 +44,8 @@ def test_under_finite_every_rank_stops_at_the_same_step_and_none_skips_alone():
     assert finished.returncode == 0, finished.stderr
     wrappers = 3 if RELEASE >= (2, 9) else 2
     assert finished.stdout.count("stopped at step 2") == 2 * 2 * wrappers
+    assert finished.stdout.count("rank 1 blames sqrt") == wrappers - 1
+    assert finished.stdout.count("rank 0 blames   source  another rank") == wrappers - 1
     assert finished.stdout.count("must not skip alone") == 2
 
 

@@ -41,6 +41,7 @@ class Source:
     used: torch.Tensor | None = None  # a mask of the input's elements that can have mattered. None stands for all
     is_all_guilty: bool = True  # or else some of the input's bad values may have been discarded
     rows: tuple[Sequence[torch.Tensor], Sequence[int]] | None = None  # of these inputs, for which an op made it
+    passes_since: int | None = None  # the backward passes after the one that it belongs to
     ignored_labels: torch.Tensor | None = None
 
     def facts(self) -> list[Fact]:

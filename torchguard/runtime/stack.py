@@ -150,6 +150,17 @@ def is_called_by_the_engine() -> bool:
     return caller is None or internals.frames.is_autograd_engine(caller)
 
 
+def is_in_the_programs_backward_code() -> bool:
+    """Whether a hook or a custom function made the call, and not a mode or a subclass on behalf of a formula."""
+    frame, is_the_programs = _caller_of_a_mode(), False
+    while frame is not None and not internals.frames.is_autograd_engine(frame):
+        is_the_programs = frame.f_code.co_name != "__torch_dispatch__" and (
+            is_the_programs or not is_plumbing(frame.f_code.co_filename)
+        )
+        frame = frame.f_back
+    return is_the_programs
+
+
 def is_called_by_an_optimizer() -> bool:
     """By one of torch's own."""
     caller = _caller_of_a_mode()

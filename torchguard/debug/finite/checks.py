@@ -103,6 +103,13 @@ class Checks:
             error = self._foreseen(type(optimizer).__name__, parameter, step, outcome)
         return self._once_all_can_stop(error, optimizer, step) if may_be_alone else error
 
+    def of_weights(self, optimizer: Optimizer) -> NonFiniteError | None:
+        if not any(is_bad(parameter, may_be_a_mask=True) for parameter in members(optimizer)):
+            return None
+        name = type(optimizer).__name__
+        source = Source(Phase.OPTIMIZER, "its line search", name, advice="Load the weights again, and lower lr.")
+        return non_finite_error(f"{name} has written NaN or inf into the weights.", source)
+
     def _once_all_can_stop(
         self, error: NonFiniteError | None, optimizer: Optimizer, step: Step
     ) -> NonFiniteError | None:
@@ -123,7 +130,7 @@ class Checks:
     def _source_of_gradients(self, spoilt: Sequence[Tensor], every: Sequence[Tensor]) -> Source:
         found = attempt(lambda: self._finder.of_gradients(spoilt, every)) if spoilt else None
         source = found or Source(Phase.BACKWARD, "the backward pass")
-        if job.has_other_ranks() and not source.lines:
+        if job.has_other_ranks() and not source.lines and source.advice:
             source.more.append(("ranks", "gradients are combined across ranks, so it may have begun on another"))
         return self._finder.with_its_batch(source, passes=self._optimizers.backward_passes)
 

@@ -29,6 +29,17 @@ def nodes_behind(value: Tensor, most: int = MOST_NODES) -> list[Any]:
     return nodes_from([value.grad_fn], most)
 
 
+def behind_only(families: frozenset[str], root: Any, most: int = MOST_NODES) -> list[Any]:
+    """The root, and the nodes that reach it through ops of these families alone."""
+    found, seen = [root] if root is not None else [], {root, None}
+    for node in found:
+        if len(found) < most and family_of(node) in families:
+            following = [each for each in dict.fromkeys(internals.autograd.next_nodes(node)) if each not in seen]
+            seen.update(following)
+            found += following
+    return found
+
+
 def parameters_behind(value: Tensor) -> set[int]:
     """Their ids."""
     return {id(node.variable) for node in nodes_behind(value) if hasattr(node, "variable")}

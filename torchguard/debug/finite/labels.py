@@ -10,10 +10,11 @@ from ...explain.non_finite import Phase, Source
 from ...explain.text import summary
 from ...runtime import internals
 from ...runtime.tensors import holds_its_data
-from . import graph
+from . import graph, ops
 
 _MEAN = 1  # torch's number for that reduction
 _NEAREST_NODES = 64
+_SUMS = ops.VIEWS | ops.COPIES | {"sum"}
 _ADVICE = (
     "Look for truncation that cuts off every label, or for a mask that covers them all. "
     "Drop such samples, or sum the loss and divide it by a count of at least 1."
@@ -21,7 +22,8 @@ _ADVICE = (
 
 
 def all_ignored(loss: Tensor) -> Source | None:
-    for node in graph.nodes_behind(loss, _NEAREST_NODES):
+    """Only if no later op can have discarded that NaN."""
+    for node in graph.behind_only(ops.KEEPS_EVERY_NAN, loss.grad_fn, _NEAREST_NODES):
         for labels, ignored in filter(None, map(_ignored_labels, _averaged_by(node))):
             what = f"every label in {summary(labels)} is ignore_index ({ignored}), so the mean over them is 0/0"
             return Source(Phase.FORWARD, what, graph.op_of(node), ignored_labels=labels, advice=_ADVICE)
@@ -35,7 +37,7 @@ def _averaged_by(node: Any) -> list[Any]:
     saved = (tensor for name, tensor in internals.autograd.saved_tensors(node) if name == "other")
     divisor = next(saved, None)
     is_zero = divisor is not None and holds_its_data(divisor) and not divisor.any()
-    return graph.nodes_from([node], most=4) if is_zero else []
+    return graph.behind_only(_SUMS, internals.autograd.next_nodes(node)[0], _NEAREST_NODES) if is_zero else []
 
 
 def _ignored_labels(node: Any) -> tuple[Tensor, int] | None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import weakref
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 import torch
 from torch import Tensor
@@ -37,6 +38,26 @@ def is_within_its_own_step(optimizer: Optimizer) -> bool:
     return overrides_a_step and internals.optimizers.steps_underway(optimizer, stack.frames()) > 1
 
 
+def base_that_it_calls(optimizer: Optimizer) -> type | None:
+    """For a subclass of one of torch's optimizers. Its `step` may clean the gradients before it calls the base's."""
+    own, *others = [kind for kind in type(optimizer).__mro__ if "step" in vars(kind)]
+    base = next((kind for kind in others if kind.__module__.startswith("torch.optim.") and kind is not Optimizer), None)
+    code = getattr(inspect.unwrap(vars(own)["step"]), "__code__", None)
+    is_its_own = not own.__module__.startswith("torch.")
+    return base if is_its_own and code is not None and "step" in code.co_names else None
+
+
+def after_the_step(optimizer: Optimizer, action: Callable[[], None]) -> None:
+    """Once, for the step that is under way."""
+    actions = [action]
+
+    def hook(*_: Any) -> None:
+        while actions:  # the hook stays, since torch is going through its hooks just now
+            actions.pop()()
+
+    optimizer.register_step_post_hook(hook)
+
+
 def steps_to_every_point(optimizer: Optimizer) -> bool:
     """Whether it goes on from each point at which it calls the closure, and so makes no line search."""
     return type(optimizer) is torch.optim.LBFGS and optimizer.param_groups[0]["line_search_fn"] is None
@@ -46,12 +67,11 @@ def withhold_gradients(optimizer: Optimizer) -> None:
     """For the step that is under way, so that it moves nothing. The program finds them again afterwards."""
     withheld = [(parameter, parameter.grad) for parameter in members(optimizer)]
 
-    def give_back(*_: Any) -> None:
-        while withheld:  # the hook stays, since torch is going through its hooks just now
-            parameter, gradient = withheld.pop()
+    def give_back() -> None:
+        for parameter, gradient in withheld:
             parameter.grad = gradient
 
-    optimizer.register_step_post_hook(give_back)
+    after_the_step(optimizer, give_back)
     for parameter, _ in withheld:
         parameter.grad = None
 

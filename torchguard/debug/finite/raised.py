@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...errors import GuardError
 from ...explain import notes
-from ...explain.non_finite import Phase, Source
+from ...explain.non_finite import Phase
 from ...explain.text import compose, summary
 from ...runtime import device, stack
 from ...runtime.batches import contents_of, spelled
@@ -20,8 +20,11 @@ from .sources import SourceFinder
 from .values import holds_nan
 
 _ERRORS_ABOUT_VALUES = (ValueError, AssertionError, ArithmeticError, RuntimeError)
-_MENTIONS_IT = re.compile(r"(?i)\b(nans?|inf|infs|infinity|(non-?|in)?finite|invalid (numeric|values))\b")
+_MENTIONS_IT = re.compile(
+    r"(?i)\b(nans?|inf|infs|infinity|(non-?|in)?finite|invalid (numeric|values)|converge|definite)\b"
+)
 _ABOUT_SOMETHING_ELSE = re.compile(r"(?i)shape|size|dimension|device|dtype|type\b|\bgrad|\bindex|memory")
+_TEST_OF_VALUES = re.compile(r"\b(all|any|isnan|isinf|isfinite|allclose)\(")
 _MOST_FRAMES = 3
 _MOST_TENSORS = 256
 
@@ -66,14 +69,17 @@ def _variables_of(frame: FrameType) -> Iterator[Holder]:
 
 
 def note_for(error: BaseException, holder: Holder, frames: Sequence[FrameType], finder: SourceFinder) -> str | None:
-    source = finder.of_value(holder.tensor, frames) or Source(Phase.FORWARD, "not known")
-    if (
-        source.phase is Phase.INPUT
-        and not _MENTIONS_IT.search(str(error))
-        and holder.frame.f_code.co_name == "<module>"
-    ):
-        return None  # a script's globals hold all its data, with the missing values
+    source = finder.of_value(holder.tensor, frames) or finder.unknown()
+    is_data = holder.tensor.grad_fn is None and not source.op and source.phase is not Phase.PARAMETER
+    if is_data and not (_MENTIONS_IT.search(str(error)) or _has_tested_values(holder.frame)):
+        return None  # it may well be a missing label
     finder.with_its_batch(source, frames)
     place = f"in {holder.frame.f_code.co_name}, at {stack.Site.of(holder.frame)}"
     headline = f"`{holder.name}`, {summary(holder.tensor)}, holds NaN {place}. That may be what this error is about."
     return compose(headline, source.facts(), source.advice)
+
+
+def _has_tested_values(frame: FrameType) -> bool:
+    """On the line that raised, or on the `if` before it."""
+    site = stack.Site.of(frame)
+    return any(_TEST_OF_VALUES.search(site._replace(line=line).source()) for line in (site.line, site.line - 1))

@@ -62,8 +62,13 @@ class SavedValues:
     def region(self) -> Region:
         nodes = self._uncleared(self._end)
         first: tuple[int, Edge | Given] = internals.autograd.sequence_number(self._end[0]), self._end
+        keeping_inf = {
+            each
+            for each in graph.behind_only(ops.KEEPS_EVERY_INF, self._end[0])
+            if graph.family_of(each) in ops.KEEPS_EVERY_INF
+        }
         for node in self._keeping_every_nan(nodes):
-            for order, found in self._bad_inputs(node):
+            for order, found in self._bad_inputs(node, node in keeping_inf):
                 first = min(first, (order, found), key=lambda pair: (pair[0], not isinstance(pair[1], Given)))
         found = first[1]
         if isinstance(found, Given):
@@ -96,13 +101,15 @@ class SavedValues:
                     found.append(earlier)
         return found
 
-    def _bad_inputs(self, node: Any) -> Iterator[tuple[int, Edge | Given]]:
+    def _bad_inputs(self, node: Any, keeps_inf: bool) -> Iterator[tuple[int, Edge | Given]]:
         """Those that are sure to matter if the node's result does, each after its place in the forward pass."""
         family, order = graph.family_of(node), internals.autograd.sequence_number(node)
 
         def matters(tensor: Tensor | None) -> bool:
             if tensor is None or holds_nan(tensor):
                 return tensor is not None
+            if keeps_inf and is_bad(tensor, may_be_a_mask=True):
+                return True
             enters_a_layer = family in ops.LAYERS or (
                 family in ("t", "to_copy") and tensor.requires_grad and tensor.is_leaf
             )

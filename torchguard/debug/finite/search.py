@@ -38,7 +38,8 @@ def source_of_gradients(bad: Sequence[Tensor], models: Sequence[Module], may_be_
     """`bad` are parameters. A NaN spreads towards the input, so the last layer that has one is nearest to its start."""
     if may_be_clipped:
         what = (
-            "the backward pass. Every gradient is all NaN, as after clipping by the total norm, so no layer stands out"
+            "the backward pass. Every gradient is all NaN, so no layer stands out. "
+            "It began near the loss, or was spread, as clipping does"
         )
         return Source(Phase.BACKWARD, what)
     order = {id(parameter): at for model in models for at, parameter in enumerate(model.parameters())}

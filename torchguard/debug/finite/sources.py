@@ -38,25 +38,31 @@ class SourceFinder:
         source = source or attempt(lambda: search.source_of(value, models, frames))
         return source and self._completed(source, models, frames)
 
+    def unknown(self) -> Source:
+        return self._completed(Source(Phase.FORWARD, "not known"), (), ())
+
     def of_gradients(self, bad: Sequence[Tensor], every: Sequence[Tensor]) -> Source:
         """`bad` and `every` are parameters."""
         models = [model for model in modules.all_models() if any(own is bad[0] for own in model.parameters())][:1]
         gradients = [parameter.grad for parameter in bad if parameter.grad is not None]
         may_be_clipped = len(bad) == len(every) > 1 and all(map(_is_all_nan, gradients))
-        source = self.on_the_tape(gradients) or search.source_of_gradients(bad, models, may_be_clipped)
+        source = self.on_the_tape(gradients, are_gradients=True) or search.source_of_gradients(
+            bad, models, may_be_clipped
+        )
         return self._completed(source, models, list(stack.frames()))
 
-    def on_the_tape(self, tensors: Sequence[Tensor]) -> Source | None:
+    def on_the_tape(self, tensors: Sequence[Tensor], are_gradients: bool = False) -> Source | None:
         if self._tape.is_blank():
             return None
         from .tape import account
 
-        return attempt(lambda: account.source_of(self._tape, tensors))
+        follow = account.source_of_gradients if are_gradients else account.source_of
+        return attempt(lambda: follow(self._tape, tensors))
 
     def with_its_batch(self, source: Source, frames: Sequence[FrameType] | None = None, passes: int = 1) -> Source:
         """`passes` is the number of backward passes that the gradients come from."""
         if source.phase not in (Phase.PARAMETER, Phase.OPTIMIZER) and "dataset" not in dict(source.more):
-            source.more += attempt(lambda: self._samples.the_batch(frames, passes)) or []
+            source.more += attempt(lambda: self._samples.the_batch(frames, passes, source.passes_since)) or []
         return source
 
     def _completed(self, source: Source, models: Sequence[torch.nn.Module], frames: Sequence[FrameType]) -> Source:

@@ -9,11 +9,11 @@ from typing import Any, Callable
 import torch
 import wrapt
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ...errors import NonFiniteError
 from ...explain import tracebacks
-from ...runtime import device, internals
+from ...runtime import device, internals, job
 from ...runtime.calls import current_policy
 from ...runtime.patching import Patches
 from ...state import policy
@@ -21,7 +21,14 @@ from ...state.faults import absorb
 from ...state.log import logger
 from ...state.policy import Policy
 from .checks import Checks
-from .optimizers import Optimizers, is_within_its_own_step, steps_to_every_point
+from .optimizers import (
+    Optimizers,
+    Step,
+    after_the_step,
+    base_that_it_calls,
+    is_within_its_own_step,
+    steps_to_every_point,
+)
 from .screening import RULE
 from .sources import SourceFinder
 from .tape import Tape
@@ -44,6 +51,7 @@ class Watch:
                 patches.wrap(internals.scalers.SCALER, "step", self._scaler_step)
                 self._undo.callback(patches.undo)
                 self._undo.callback(register_optimizer_step_pre_hook(self._before_step).remove)
+                self._undo.callback(register_optimizer_step_post_hook(self._after_step).remove)
 
     def stop(self) -> None:
         with self._lock:
@@ -58,6 +66,8 @@ class Watch:
             roots = args[0] if args else kwargs.get("tensors")
             _raise_what_is_found(active, lambda: self._checks.of_losses(active, roots))
             self._optimizers.begin_backward()
+            if active.finite is policy.FiniteLevel.OP:
+                self._tape.begin_backward()
         return backward(*args, **kwargs)
 
     @internals.dynamo.never_compiled
@@ -95,6 +105,12 @@ class Watch:
             own_hooks[key] = then_ours
         return None
 
+    @internals.dynamo.never_compiled
+    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        """The trial points of a line search are not checked, so the point where it ends is."""
+        if type(optimizer) is torch.optim.LBFGS and not steps_to_every_point(optimizer) and (active := _watching()):
+            _raise_what_is_found(active, lambda: self._checks.of_weights(optimizer))
+
     def _prepare_step(self, active: Policy, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         if kwargs.get("grad_scaler") is not None or getattr(optimizer, "found_inf", None) is not None:
             self._optimizers.begin_step(optimizer)  # a GradScaler has left it to the optimizer to skip the step
@@ -102,7 +118,7 @@ class Watch:
             return None
         closure = _closure_among(args, kwargs)
         if closure is None:
-            return self._check_step(active, optimizer)
+            return self._check_step(active, optimizer, may_be_cleaned=not job.has_other_ranks())
         calls = 0
 
         @internals.dynamo.never_compiled
@@ -126,13 +142,37 @@ class Watch:
             return args, {**kwargs, "closure": checked}
         return (optimizer, checked, *args[2:]), kwargs
 
-    def _check_step(self, active: Policy, optimizer: Optimizer, is_first_call: bool = True) -> None:
+    def _check_step(
+        self, active: Policy, optimizer: Optimizer, is_first_call: bool = True, may_be_cleaned: bool = False
+    ) -> None:
         self._gradient_checks += 1
         step = self._optimizers.begin_step(optimizer) if is_first_call else self._optimizers.iterate(optimizer)
+
+        def look() -> NonFiniteError | None:
+            error = self._checks.of_gradients(active, optimizer, step)
+            base = base_that_it_calls(optimizer) if error and may_be_cleaned else None
+            if base is None:
+                return error
+            self._check_again_in(base, active, optimizer, step)
+            return None
+
         try:
-            _raise_what_is_found(active, lambda: self._checks.of_gradients(active, optimizer, step))
+            _raise_what_is_found(active, look)
         finally:
             self._end_step()
+
+    def _check_again_in(self, base: type, active: Policy, optimizer: Optimizer, step: Step) -> None:
+        patches = Patches()
+
+        @internals.dynamo.never_compiled
+        def check_first(base_step: Callable[..., Any], instance: Any, args: Any, kwargs: Any) -> Any:
+            if instance is optimizer:
+                patches.undo()
+                _raise_what_is_found(active, lambda: self._checks.of_gradients(active, optimizer, step))
+            return base_step(*args, **kwargs)
+
+        patches.wrap(base, "step", check_first)
+        after_the_step(optimizer, patches.undo)
 
     def _end_step(self) -> None:
         if not internals.autograd.is_in_backward():  # there, each parameter has an optimizer of its own

@@ -86,8 +86,8 @@ class Samples(Instrument):
 
         return self._name(lambda: failure.of_tensor(tensor, among, whole_rows), frames)
 
-    def the_batch(self, frames: Sequence[FrameType] | None, passes: int) -> list[Fact]:
-        """With those before it, if the gradients come from several backward passes."""
+    def the_batch(self, frames: Sequence[FrameType] | None, passes: int, passes_since: int | None) -> list[Fact]:
+        """The gradients may come from several backward passes, and it may be known how many followed the bad one."""
         batches = self._memory.batches()
         if is_unwatched.get() or not batches:
             return []
@@ -98,8 +98,10 @@ class Samples(Instrument):
         if not used and batches[-1].loader_pass.iterator() is None:
             return []  # that loop has ended
         found = blame.only_the_batch(batches, used)._replace(doubt=blame.Doubt.NO_INDICES)
-        facts = naming.in_words(found)[1]
-        return [facts[0], *naming.earlier_batches(found, batches, passes - 1), *facts[1:]]
+        if passes_since and (facts := naming.one_earlier_batch(found, batches, passes_since)):
+            return facts
+        facts, others = naming.in_words(found)[1], 0 if passes_since == 0 else passes - 1
+        return [facts[0], *naming.earlier_batches(found, batches, others), *facts[1:]]
 
     def fields(self, frames: Sequence[FrameType]) -> list[Field] | None:
         """Those of the batches in use. None unless they are all known."""

@@ -47,6 +47,16 @@ def in_words(blame: Blame, dataset: Any = None, indices: Any = None) -> tuple[tu
     return (), [("batch", f"{where}. {blame.doubt.value}".strip()), *about_dataset]
 
 
+def one_earlier_batch(blame: Blame, batches: Sequence[Batch], count: int) -> list[Fact]:
+    last = blame.batch
+    for batch in batches if last is not None else ():
+        if last is not None and batch.loader_pass is last.loader_pass and batch.number == last.number - count:
+            about_batch, *rest = in_words(blame._replace(batch=batch))[1]
+            why = f"it was made {count:,} backward {'pass' if count == 1 else 'passes'} before the last"
+            return [about_batch, ("earlier", f"{why}. That is the batch, if each pass has taken one"), *rest]
+    return []
+
+
 def earlier_batches(blame: Blame, batches: Sequence[Batch], count: int) -> list[Fact]:
     """For gradients that have been accumulated, which any of the batches may have spoilt."""
     last = blame.batch

@@ -22,6 +22,7 @@ from .plans import Plan, Treatment
 
 MOST_ENTRIES = 1 << 15  # in each of two generations; each takes 1 KiB on the device
 MEASURED = {torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.complex64, torch.complex128}
+BY_HAND = "by hand"  # for a formula: a hook, or the backward method of a custom function
 NEVER = -1  # in place of an entry's number
 _TAG = "_torchguard_ledger"
 _is_dense_by_keys: dict[int, bool] = {}
@@ -65,7 +66,7 @@ class OpCall(NamedTuple):
     operands: Sequence[Operand]  # every tensor whose values it read
     has_hidden_operand: bool  # such as a sparse one, which the tape cannot read
     origin: Origin | None  # for a backward op, that of its forward call
-    formula: str | None  # the name of the backward formula that called it
+    formula: str | None  # the name of the backward formula that called it, or BY_HAND
     is_trained: bool = False  # it is a layer, and the gradients that pass through it depend on its input
     of_own_making: Extremes | None = None  # for an op with a domain: of the results whose inputs were finite
     of_branches: Sequence[Extremes] = ()  # for `where`: of what it took from each
@@ -87,6 +88,8 @@ class _Generation:
     def __init__(self) -> None:
         self.entries: dict[int, Entry] = {}
         self.origins: dict[int, Origin] = {}  # by autograd's sequence number
+        self.sent: list[Operand] = []  # gradients, as they were before they were combined with those of other ranks
+        self.backward_starts: list[int] = []  # in the numbers of entries
 
 
 class Tape:
@@ -118,6 +121,19 @@ class Tape:
 
     def entry(self, number: int | None) -> Entry | None:
         return None if number is None else self._current.entries.get(number) or self._previous.entries.get(number)
+
+    def remember_sent(self, gradients: Operand) -> None:
+        self._current.sent.append(gradients)
+
+    def sent(self) -> list[Operand]:
+        return self._current.sent or self._previous.sent
+
+    def begin_backward(self) -> None:
+        if self._current.entries:
+            self._current.backward_starts.append(next(self._numbers))
+
+    def backward_passes_since(self, number: int) -> int:
+        return sum(start > number for start in (*self._previous.backward_starts, *self._current.backward_starts))
 
     def remember_origin(self, sequence_number: int, origin: Origin) -> None:
         self._current.origins.setdefault(sequence_number, origin)

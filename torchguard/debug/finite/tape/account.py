@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ....explain import modules
 from ....explain.modules import Located
-from ....explain.non_finite import CHECK_THE_DATA, Phase, Source, one_of
+from ....explain.non_finite import CHECK_THE_DATA, Phase, Source, kind_of, one_of
 from ....explain.text import Fact, listing, summary
 from ....runtime import job
 from ....runtime.tensors import Outline
@@ -27,7 +27,24 @@ _UNSEEN_WRITERS = "numpy, a custom kernel or another thread"
 def source_of(tape: Tape, tensors: Sequence[Tensor]) -> Source | None:
     """Of the first bad value to reach any of the tensors. None if the tape does not show it."""
     playback = Playback(tape, tensors)
-    ends = [seen for tensor in tensors if (seen := playback.of_tensor(tensor)) and seen.values.is_bad]
+    return _behind(tape, playback, [playback.of_tensor(tensor) for tensor in tensors])
+
+
+def source_of_gradients(tape: Tape, gradients: Sequence[Tensor]) -> Source | None:
+    """No trail leads through a collective, so this rank's own part is followed from where it entered one."""
+    if not (job.has_other_ranks() and tape.sent()):
+        return source_of(tape, gradients)
+    playback = Playback(tape, ())
+    own = [seen for operand in tape.sent() if (seen := playback.of_operand(operand)) and seen.values.is_bad]
+    if own:
+        return _behind(tape, playback, own)
+    later = source_of(tape, gradients)
+    elsewhere = Source(Phase.BACKWARD, "another rank, since this rank's own gradients were finite", advice=None)
+    return later if later and later.op else elsewhere
+
+
+def _behind(tape: Tape, playback: Playback, found: Sequence[Seen | None]) -> Source | None:
+    ends = [seen for seen in found if seen and seen.values.is_bad]
     if not ends:
         return None
     verdict, account = Trail(playback).follow(ends), _Account(playback)
@@ -40,10 +57,12 @@ def source_of(tape: Tape, tensors: Sequence[Tensor]) -> Source | None:
     if not any(sources):
         return None
     if len(sources) > 1:
-        return one_of([source or Source(Phase.FORWARD, "an op that the tape does not show") for source in sources])
+        return one_of([source or Source(Phase.FORWARD, "an op that was not seen") for source in sources])
     (source,), first = sources, verdict.suspects[0]
     if source and source.phase is Phase.FORWARD and source.op and len(verdict.suspects) == 1:
         source.rows = rows.behind(playback, first, ends)
+    if source and source.op and len(verdict.suspects) == 1:
+        source.passes_since = max(tape.backward_passes_since(first.seen.number) - (source.phase is Phase.FORWARD), 0)
     return source
 
 
@@ -76,33 +95,39 @@ class _Account:
         seen, playback = suspect.seen, self._playback
         assert seen.call is not None
         inputs = [each for each in playback.inputs(seen) if each.entry.view.dtype in MEASURED]
-        kind, module = (seen.of_own_making or seen.values).kind, _module_of(seen)
+        kind, module = suspect.kind, _module_of(seen)
         subject = f"{_name(seen)}{f', in {module},' if module else ''}"
         source = Source(_phase_of(seen), "", seen.op, module, lines=_lines_of(seen), advice=None)
         if suspect.mask is not None:
             source.what = f"{subject} made NaN: {reasons.of_infinite_inputs(seen, inputs)}"
             source.more.append(self._about_mask(suspect.mask))
             return source
+        if reasons.was_handed_it(seen):
+            what = f"{subject} was given a Python number that was already not finite, as `.item()` of a NaN is"
+            return Source(source.phase, what, more=_facts_at(seen), advice="Look at where that number is computed.")
         is_known = playback.knows_every_input(seen) or seen.of_own_making is not None
         why = reasons.of_finite_inputs(seen, inputs) if is_known else None
         if why is not None:
             return dataclasses.replace(source, what=f"{subject} made {kind}: {why}")
         gave = f"{subject} gave {seen.values.kind}"
         if not is_known:
-            what = f"not known. {gave}, but it has an input that the tape cannot read or has forgotten"
+            what = f"not known. {gave}, but it has an input that could not be watched, or was made too long ago"
         elif reasons.cannot_have_made_it(seen):
-            what = f"not known. {gave}, which it cannot make from the inputs as the tape last saw them. "
+            what = f"not known. {gave}, which it cannot make from its inputs as they were last seen. "
             what += f"Something has written to one since, such as {_UNSEEN_WRITERS}"
         else:
-            return dataclasses.replace(source, what=f"{gave}, from inputs that were finite when the tape last saw them")
+            return dataclasses.replace(
+                source, what=f"{gave} from finite inputs, for a reason that their values do not show"
+            )
         return dataclasses.replace(source, what=what, op=None, module=None, lines=(), more=_facts_at(seen))
 
     def _of_reading(self, suspect: Suspect) -> Source | None:
         seen, playback = suspect.seen, self._playback
-        entry, kind = seen.entry, seen.values.kind
+        entry, tensor, kind = seen.entry, playback.tensor_of(seen), suspect.kind
+        if tensor is not None and suspect.used is not None:
+            kind = kind_of(tensor.cpu()[suspect.used])
         if (held := holders.of_memory(playback.tensors_on(entry.ledger))) is not None:
             return held
-        tensor = playback.tensor_of(seen)
         outline = _summary_of(seen)
         writers = playback.inputs(seen)
         unfilled = next((each for each in writers if each.entry.extremes is None), None)
@@ -140,7 +165,9 @@ def _repeats(later: Sequence[Suspect]) -> str:
 
 
 def _name(seen: Seen) -> str:
-    return f"the backward pass of {seen.op}" if _phase_of(seen) is Phase.BACKWARD else str(seen.op)
+    if seen.is_in_a_formula:
+        return f"the backward pass of {seen.op}"
+    return f"{seen.op}{' (in a hook or a custom backward method)' * (_phase_of(seen) is Phase.BACKWARD)}"
 
 
 def _phase_of(seen: Seen) -> Phase:

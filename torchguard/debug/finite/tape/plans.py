@@ -12,6 +12,7 @@ from ....runtime import internals
 from .. import ops
 
 _FILLS = ("copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "exponential_", "random_", "_foreach_copy_")
+_REDUCTIONS = {"allreduce_": 0, "reduce_scatter_": 1, "_reduce_scatter_base_": 1}
 
 
 class Treatment(enum.Enum):
@@ -30,6 +31,7 @@ class Plan(NamedTuple):
     is_pointwise: bool = False
     is_torchs: bool = True
     has_statistics: bool = False  # its later results are not measured, since they are bad only if the first is
+    reduces: int | None = None  # for a collective: the position of what it adds up across the ranks
     reads_first: bool = True  # or else it takes only the shape of its first argument
     written: tuple[tuple[int, str], ...] = ()  # the positions and names of the arguments that it writes
 
@@ -48,6 +50,7 @@ def plan_for(op: Any) -> Plan:
         is_pointwise=torch.Tag.pointwise in op.tags or family in (*ops.COPIES, *ops.WITH_A_DOMAIN, "masked_fill"),
         is_torchs=op.namespace == "aten",
         has_statistics=family in ("layer_norm", "group_norm"),
+        reduces=_REDUCTIONS.get(aten_name) if op.namespace == "c10d" else None,
         reads_first=not (aten_name in _FILLS or aten_name.endswith("_like") or aten_name.startswith("new_")),
         written=internals.dispatch.written_arguments(op),
     )

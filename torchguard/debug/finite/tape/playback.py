@@ -14,6 +14,7 @@ from torch import Tensor
 from ....runtime import internals
 from .. import graph, ops
 from . import (
+    BY_HAND,
     MEASURED,
     NEVER,
     Entry,
@@ -99,12 +100,22 @@ class Seen:
     @property
     def op(self) -> str | None:
         """For a backward op, the forward op that it belongs to."""
-        return self.call and (ops.name_of_node(self.call.formula) if self.call.formula else self.call.plan.name)
+        if self.call is None:
+            return None
+        return (
+            ops.name_of_node(self.call.formula) if self.call.formula and self.is_in_a_formula else self.call.plan.name
+        )
+
+    @property
+    def is_in_a_formula(self) -> bool:
+        return self.call is not None and self.call.formula not in (None, BY_HAND)
 
     @property
     def was_asked_for(self) -> bool:
         """Whether an argument was itself NaN or inf, as in a mask. A bound of `clamp`, or a norm's order, is none."""
         numbers = self.call.arguments if self.call and not self.family.startswith(("clamp", "hardtanh")) else ()
+        if self.family == "nan_to_num":
+            numbers = numbers[:2]  # an inf for `posinf` only lets an inf through
         return "norm" not in self.family and any(type(each) is float and not math.isfinite(each) for each in numbers)
 
     @property

@@ -14,6 +14,8 @@ from .playback import Range, Seen
 
 _SQUARES_ITS_INPUT = re.compile(r"norm|var|std|loss|dist|attention")
 _ARITHMETIC = ops.SUMS | ops.LAYERS | {"mul", "addcmul", "lerp"}
+_STEEP_AT_ZERO = (ops.LOGS_AND_ROOTS - {"log1p"}) | {"pow", "reciprocal", "div"}
+_WRITES_A_NUMBER = re.compile(r"full|fill|scalar_tensor|pad|scatter|where|threshold|nan_to_num")
 _MARGIN = 1.01  # for rounding
 
 
@@ -26,6 +28,8 @@ def of_finite_inputs(seen: Seen, inputs: Sequence[Seen]) -> str | None:
         return _out_of_domain(seen, own, inputs) if own.is_bad else None
     if seen.values.has_nan and (reason := _too_few_elements(seen, inputs)):
         return reason
+    if seen.family == "ctc_loss" and not seen.values.has_nan:
+        return "no alignment is possible, as when a target is longer than its input"
     if not _may_overflow(seen, inputs):
         return None
     return f"{_overflow(seen)}, inside the op" if seen.values.has_nan else _overflow(seen)
@@ -48,6 +52,11 @@ def of_infinite_inputs(seen: Seen, inputs: Sequence[Seen]) -> str:
     return f"{seen.op} of inf"
 
 
+def was_handed_it(seen: Seen) -> bool:
+    """As a Python number, which the program has computed and not chosen."""
+    return seen.was_asked_for and not _WRITES_A_NUMBER.search(seen.family)
+
+
 def cannot_have_made_it(seen: Seen) -> bool:
     """For an op with no reason: whether every way in which it could have is known, and so ruled out."""
     return seen.family in ops.MOVES | ops.TAME | ops.WITH_A_DOMAIN | (_ARITHMETIC - ops.NORMS)
@@ -68,6 +77,10 @@ def _out_of_domain(seen: Seen, made: Range, inputs: Sequence[Seen]) -> str:
         if not made.has_nan:
             return f"{family} of {-1 if family == 'log1p' else 0}"
         return f"{family} of {'a number below -1' if family == 'log1p' else 'a negative number'}{least}"
+    if family == "xlogy":
+        return (
+            "log of a negative number, as when the target of kl_div is no probability" if made.has_nan else "log of 0"
+        )
     if family in ops.BOUNDED_DOMAINS:
         span = f" (its input runs from {number(first.least)} to {number(first.most)})" if first else ""
         return f"{family} {'outside' if made.has_nan else 'at the edge of'} its domain{span}"
@@ -90,10 +103,17 @@ def _division(seen: Seen, made: Range, inputs: Sequence[Seen]) -> str:
     is_zero = made.has_nan or 0 in divisor or len(inputs) < len(seen.call.operands)  # integers are not measured
     if divisor.least > 0 or divisor.most < 0:
         return _overflow(seen) if not is_zero else "0/0" if made.has_nan else "division by 0"
-    if seen.call.formula:
-        return "its derivative is infinite at 0" if is_zero else "its derivative is too large at this value"
+    if seen.is_in_a_formula:
+        return _of_derivative(str(seen.op)) if is_zero else "its derivative is too large at this value"
     by_zero = "0/0" if made.has_nan else "a negative power of 0" if seen.family == "pow" else "division by 0"
     return by_zero if is_zero else f"{by_zero}, or {_overflow(seen)}"
+
+
+def _of_derivative(op: str) -> str:
+    if op in _STEEP_AT_ZERO:
+        return "its derivative is infinite at 0"
+    is_a_decomposition = ops.family_of(op) in ("eig", "eigh", "svd")
+    return f"its formula divides by 0{', as when two eigenvalues or singular values are equal' * is_a_decomposition}"
 
 
 def _too_few_elements(seen: Seen, inputs: Sequence[Seen]) -> str | None:

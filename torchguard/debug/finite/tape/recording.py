@@ -15,7 +15,7 @@ from ....runtime.tensors import tensors_in
 from ....state.faults import absorb
 from ....state.policy import FiniteLevel
 from .. import ops
-from . import MEASURED, Extremes, OpCall, Operand, Tape, extremes_of, ledger_of, storage_of
+from . import BY_HAND, MEASURED, Extremes, OpCall, Operand, Tape, extremes_of, ledger_of, storage_of
 from .plans import Plan, Treatment, plan_for
 
 _PLAIN_ARGUMENTS = {int, float, bool}
@@ -48,6 +48,8 @@ class Mode(internals.modes.DispatchMode):
             if args and type(args[0]) is torch.nn.Parameter:
                 out_of_sight(has_company, _tag_as_parameter, args[0])
             return op(*args, **kwargs)
+        if plan.reduces is not None and internals.autograd.is_in_backward() and is_taping():
+            out_of_sight(has_company, recorder.read_sent, args[plan.reduces])
         if plan.treatment is Treatment.WRITES_UNSEEN or not is_taping() or _is_an_optimizers():
             if plan.written or plan.treatment is Treatment.WRITES_UNSEEN:
                 self._tape.doubt()
@@ -120,6 +122,11 @@ class Recorder:
         original = self._tape.entry(inputs.operands[0].number) if inputs.operands else None
         return original and original.extremes
 
+    def read_sent(self, gradients: Any) -> None:
+        for tensor in tensors_in(gradients):
+            if (storage := storage_of(tensor)) is not None:
+                self._tape.remember_sent(self._tape.operand(tensor, storage))
+
     def read_each(self, plan: Plan, args: Args) -> list[tuple[Args, _Inputs]]:
         calls = (tuple(arg[at] if type(arg) in (list, tuple) else arg for arg in args) for at in range(len(args[0])))
         return [(call, self.read(plan, call, {})) for call in calls]
@@ -153,6 +160,8 @@ class Recorder:
     def _whence(self) -> tuple[Origin | None, str | None]:
         """The origin of the forward call, and the backward formula if one is running."""
         if _is_in_a_formula() and (running := internals.autograd.running_formula()) is not None:
+            if stack.is_in_the_programs_backward_code():
+                return origin.capture(), BY_HAND
             return self._tape.origin_of(running.sequence_number), running.name
         called_from = origin.capture()
         self._tape.remember_origin(internals.autograd.next_sequence_number() - 1, called_from)

@@ -139,6 +139,7 @@ class _Tracer:
         if entry.call is None:
             writers = [each for each in inputs if span.meets(Span.of(each.entry.view))]
             self._is_lost |= not writers and entry.view.shape.numel() > 1
+            self._is_lost |= len(inputs) > 1 and not is_after_the_culprit  # its rows were filled in different ways
             for writer in writers:
                 self._reach(writer, span)
             return
@@ -148,10 +149,12 @@ class _Tracer:
         rows = _rows_of(entry.view, span)
         for operand in entry.call.operands:
             given = self._playback.of_operand(operand)
-            if operand.ledger.is_parameter or (is_after_the_culprit and not (given and given.values.is_bad)):
+            if is_after_the_culprit and not (given and given.values.is_bad):
                 continue
             part = _span_of(operand.view, rows if _keeps_rows_apart(seen, operand) else None)
-            if given is not None:
+            if operand.ledger.is_parameter:  # with a row for each sample, it may be the one that differs
+                self._is_lost |= part != Span.of(operand.view)
+            elif given is not None:
                 self._reach(given, part)
             else:  # integers from outside, unless the tape has forgotten them
                 self._is_lost |= operand.number is not None or not self._add_source(operand, part)
@@ -160,11 +163,9 @@ class _Tracer:
         """Or a copy of such a tensor, since the program may have let go of a batch once it was on the GPU."""
         if seen.call is not None and not (seen.family in ops.COPIES and seen.entry.is_whole):
             return False
-        return all(self._is_from_outside(each) for each in self._playback.inputs(seen))
+        return not seen.entry.ledger.is_parameter and all(map(self._is_from_outside, self._playback.inputs(seen)))
 
     def _add_source(self, place: Entry | Operand, span: Span) -> bool:
-        if place.ledger.is_parameter:
-            return True
         holders = [each for each in self._playback.tensors_on(place.ledger) if Span.of(View.of(each)).holds(span)]
         if not holders:
             return False

@@ -29,6 +29,11 @@ class Suspect(NamedTuple):
     used: Tensor | None = None  # those of its elements that can have mattered. None stands for all
     is_all_guilty: bool = True  # every bad value among those has reached the end, or has entered a layer
     is_sure: bool = True  # the same, but counting only a layer whose gradients it spoils
+    hides_inf: bool = False  # behind a NaN that did not matter
+
+    @property
+    def kind(self) -> str:
+        return "inf" if self.hides_inf else (self.seen.of_own_making or self.seen.values).kind
 
 
 class Verdict(NamedTuple):
@@ -70,7 +75,9 @@ class Trail:
         proven = [each for each in suspects if self._is_proven(each)]
         if proven:
             return Verdict([min(proven, key=lambda each: each.seen.number)])
-        shows_inf = any(not (each.seen.of_own_making or each.seen.values).has_nan for each in suspects)
+        if has_hidden_inf:
+            suspects = [self._with_only_its_inf(each) for each in suspects]
+        shows_inf = any(each.kind == "inf" for each in suspects)
         return Verdict(sorted(suspects, key=lambda each: each.seen.number), shows_inf or not has_hidden_inf)
 
     def _origins(self, fork: Seen) -> tuple[list[Suspect], bool]:
@@ -104,6 +111,13 @@ class Trail:
                 step = _step_back(here, given, used, inputs)
                 waiting.append(step._replace(became_nan_in=seen if has_new_nan else here.became_nan_in))
         return origins, has_hidden_inf
+
+    def _with_only_its_inf(self, suspect: Suspect) -> Suspect:
+        """For an input that holds both, where only inf has arrived."""
+        tensor = self._playback.tensor_of(suspect.seen) if suspect.seen.call is None else None
+        if tensor is None or not (is_inf := tensor.isinf().cpu()).any():
+            return suspect
+        return suspect._replace(used=is_inf if suspect.used is None else is_inf & suspect.used, hides_inf=True)
 
     def _is_proven(self, suspect: Suspect) -> bool:
         """With a mask, that takes its own values, which `_is_clean_where_used` has then found bad."""
