@@ -18,6 +18,7 @@ if subprocess.run([sys.executable, "-W", "ignore", "-c", HAS_GPU]).returncode:
     try:
         environment["LD_PRELOAD"] = str(build.library())
         environment["TORCH_DISABLE_NATIVE_JIT"] = "1"  # recent torch has Triton kernels, which need a real driver
+        environment["TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC"] = "0"  # sharing them would ask NVML
     except build.Unavailable as reason:
         environment["DRYGPU_UNAVAILABLE"] = str(reason)
 os.execve(sys.executable, [sys.executable, *sys.argv[1:]], environment)

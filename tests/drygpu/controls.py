@@ -94,6 +94,17 @@ def current_stream(device):
     return ctypes.c_void_p(None if _IS_TORCH_1 else torch._C._cuda_getCurrentRawStream(device))
 
 
+@contextlib.contextmanager
+def occupied(size):
+    """Take that many bytes of the current device behind torch's back, as another process would."""
+    pointer = ctypes.c_void_p()
+    assert _runtime.cudaMalloc(ctypes.byref(pointer), ctypes.c_size_t(size)) == 0
+    try:
+        yield
+    finally:
+        _runtime.cudaFree(pointer)
+
+
 def fail_assert(device=None, stream=None):
     """Queue a failed assert, by default on the current stream of the current device."""
     device = torch.cuda.current_device() if device is None else device

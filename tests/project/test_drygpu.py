@@ -42,6 +42,28 @@ def test_memory_is_finite():
         cdist_backward(2, 8192, 512)
 
 
+@since(2, 4)
+def test_memory_can_be_taken_behind_torchs_back(stand_in):
+    with stand_in.occupied(79 << 30), pytest.raises(RuntimeError, match="out of memory"):
+        empty(2 << 30, dtype=torch.uint8)
+    empty(2 << 30, dtype=torch.uint8)
+
+
+@since(2, 4)
+@pytest.mark.slow
+def test_expandable_segments_are_counted_and_given_back():
+    code = """
+        import torch
+        x = torch.empty(100 << 20, dtype=torch.uint8, device="cuda")
+        print(torch.cuda.memory_snapshot()[0]["is_expandable"], torch.cuda.mem_get_info()[0] >> 20)
+        del x
+        torch.cuda.empty_cache()
+        print(torch.cuda.mem_get_info()[0] >> 20)
+    """
+    printed = output_of(code, PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True", DRYGPU_MEMORY_MIB="300")
+    assert printed.split() == ["True", "200", "300"]
+
+
 def test_an_unchecked_bad_launch_fails_the_next_op(stand_in):
     x = empty(8, 8, 89)
     stand_in.launch_bad_kernel()

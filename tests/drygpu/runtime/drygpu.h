@@ -87,6 +87,9 @@ int64_t capacity(void);
 int capability(void);
 const char *broken_part(void);
 
+/* memory.c */
+int64_t free_memory(void);
+
 /* queues.c. LOCKED holds the one lock until the end of the scope; the functions below expect it. */
 pthread_mutex_t *take_lock(void);
 void release_lock(pthread_mutex_t **held);

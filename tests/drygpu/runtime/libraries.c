@@ -30,7 +30,11 @@ int drygpu_library_status(const char *name) {
 }
 #define STATUS drygpu_library_status(__func__)
 typedef void *Any;
-int cublasCreate_v2(Any *handle) { *handle = malloc(1); return STATUS; }
+enum { CUBLAS_NOT_INITIALIZED = 1, MEMORY_OF_A_HANDLE = 8 << 20 };
+int cublasCreate_v2(Any *handle) {
+  *handle = malloc(1);
+  return free_memory() < MEMORY_OF_A_HANDLE ? CUBLAS_NOT_INITIALIZED : STATUS;
+}
 int cublasLtCreate(Any *handle) { *handle = malloc(1); return STATUS; }
 int cusolverDnCreate(Any *handle) { *handle = malloc(1); return STATUS; }
 int cublasLtMatmulAlgoGetHeuristic(Any handle, Any op, Any a, Any b, Any c, Any d, Any preference, int wanted,

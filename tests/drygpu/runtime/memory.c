@@ -11,11 +11,13 @@ enum { LARGEST_COPY = 1 << 28, LARGEST_DEVICE_COPY = 1 << 22 }; /* larger ones a
 typedef struct { size_t size; int device; } Header; /* in the page before each block */
 static int64_t allocated[MOST_DEVICES];
 
+int64_t free_memory(void) { return capacity() > allocated[current_device] ? capacity() - allocated[current_device] : 0; }
+
 int cudaMalloc(char **pointer, size_t size) {
   LOCKED;
   int refusal = health(current_device) ?: refuse_unsafe_call();
   if (refusal) return refusal;
-  if (size > (size_t)(capacity() - allocated[current_device])) return fail(NO_MEMORY);
+  if (size > (size_t)free_memory()) return fail(NO_MEMORY);
   char *base = mmap(0, size + PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (base == MAP_FAILED) return fail(NO_MEMORY);
   *(Header *)base = (Header){size, current_device};
@@ -37,9 +39,35 @@ int cudaFree(char *pointer) {
 
 int cudaMemGetInfo(size_t *available, size_t *total) {
   *total = capacity();
-  *available = *total - allocated[current_device];
+  *available = free_memory();
   return health(current_device);
 }
+
+/* The driver's virtual memory, on which `expandable_segments` is built. A reserved range is usable at once. */
+
+int cuMemAddressReserve(char **pointer, size_t size, size_t alignment, char *wanted, uint64_t flags) {
+  *pointer = mmap(0, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  return *pointer == MAP_FAILED ? NO_MEMORY : OK;
+}
+int cuMemAddressFree(char *pointer, size_t size) { return munmap(pointer, size) ? BAD_VALUE : OK; }
+
+int cuMemCreate(Header **handle, size_t size, const void *properties, uint64_t flags) {
+  LOCKED;
+  if ((int64_t)size > free_memory()) return NO_MEMORY;
+  *handle = malloc(sizeof **handle);
+  **handle = (Header){size, current_device};
+  allocated[current_device] += size;
+  return OK;
+}
+int cuMemRelease(Header *handle) {
+  LOCKED;
+  allocated[handle->device] -= handle->size;
+  free(handle);
+  return OK;
+}
+int cuMemMap(void) { return OK; }
+int cuMemUnmap(void) { return OK; }
+int cuMemSetAccess(void) { return OK; }
 
 /* Pinned memory */
 
