@@ -69,13 +69,13 @@ def test_an_error_that_ends_the_run(tmp_path):
     assert "ValueError: Expected parameter loc" in finished.stderr and "div made NaN: 0/0" in finished.stderr
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("mode", ["no_grad", "inference_mode"])
 def test_describe_gives_the_source_of_a_black_image(mode, device):
     decoder = nn.Sequential(nn.Conv2d(2, 2, 1), nn.Conv2d(2, 2, 1), nn.GroupNorm(1, 2)).half().to(device)
     decoder[0].weight.data.fill_(100)
     decoder[1].weight.data.fill_(1000)
     latents = torch.ones(1, 2, 4, 4).to(device)
-    with torchguard.guard(finite="op"), mode():
+    with torchguard.guard(finite="op"), getattr(torch, mode)():
         image = (decoder(latents.half()) / 2 + 0.5).clamp(0, 1).permute(0, 2, 3, 1).float()
         said = torchguard.describe({"image": image, "latents": latents})
     assert "in Sequential.1 (Conv2d, 2 -> 2), made inf: overflow of float16" in said and said.count("source") == 1
