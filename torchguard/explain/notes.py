@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Iterator
+from typing import Any, Iterator, Sequence
 
 from ..errors import InvalidInputError, NonFiniteError
 
 PREFIX = "torchguard: "
+_SAMPLES = "_torchguard_samples"
+_REFUSALS = (InvalidInputError, NonFiniteError)
 
 
 def add_note(error: BaseException, note: str) -> None:
@@ -24,6 +26,31 @@ def own_notes(error: BaseException) -> list[str]:
     return [note for note in notes_of(error) if note.startswith(PREFIX)]
 
 
+def has_said(error: BaseException, opening: str) -> bool:
+    """For a note on the program's state, which would read differently each time that it was written."""
+    return any(note.startswith(PREFIX + opening) for link in causes_of(error) for note in own_notes(link))
+
+
+def name_samples(error: BaseException, samples: Sequence[Any]) -> None:
+    """Those that a note names, for the report file."""
+    if samples:
+        vars(error)[_SAMPLES] = tuple(samples)
+
+
+def samples_named_in(error: BaseException) -> tuple[Any, ...]:
+    named = (link.samples if isinstance(link, _REFUSALS) else vars(link).get(_SAMPLES) for link in causes_of(error))
+    return next(filter(None, named), ())
+
+
+def causes_of(error: BaseException | None) -> Iterator[BaseException]:
+    """The error and those that it was raised from. One that merely happened while another was handled has none."""
+    seen = set()
+    while isinstance(error, Exception) and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__
+
+
 def chain_of(error: BaseException) -> Iterator[BaseException]:
     """The error and those behind it, since a framework may have wrapped one in its own."""
     seen = set()
@@ -36,10 +63,4 @@ def chain_of(error: BaseException) -> Iterator[BaseException]:
 
 def refusal_behind(error: BaseException | None) -> InvalidInputError | NonFiniteError | None:
     """A library may raise an error of its own in answer to ours."""
-    seen = set()
-    while isinstance(error, Exception) and id(error) not in seen:
-        if isinstance(error, (InvalidInputError, NonFiniteError)):
-            return error
-        seen.add(id(error))
-        error = error.__cause__
-    return None
+    return next((link for link in causes_of(error) if isinstance(link, _REFUSALS)), None)

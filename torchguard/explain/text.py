@@ -26,8 +26,13 @@ def dtype_name(tensor: torch.Tensor | Outline) -> str:
     return str(tensor.dtype).rpartition(".")[2]
 
 
+def outline(tensor: torch.Tensor | Outline) -> str:
+    is_ragged = getattr(tensor, "is_nested", False)  # it may have no shape
+    return f"nested {dtype_name(tensor)}" if is_ragged else f"{dtype_name(tensor)}{list(tensor.shape)}"
+
+
 def summary(tensor: torch.Tensor | Outline) -> str:
-    return f"{dtype_name(tensor)}{list(tensor.shape)} on {tensor.device}"
+    return f"{outline(tensor)} on {tensor.device}"
 
 
 def number(value: float) -> str:

@@ -172,3 +172,7 @@ def _caller_of_a_mode() -> FrameType | None:
     while frame and (roles[frame.f_code.co_filename] == OWN or internals.frames.is_dispatch_plumbing(frame)):
         frame = frame.f_back
     return frame
+
+
+def is_torchs(file: str) -> bool:
+    return file.startswith(_TORCH)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import sys
 from contextvars import Context
-from typing import Any, Iterator, NamedTuple
+from typing import Any, Callable, Iterator, NamedTuple
 
 import torch
 
 from ...state.faults import unless_it_fails
-from .names import never, private
+from .names import lookup, never, private
 
 CustomBackward = private("torch.autograd.function.BackwardCFunction", (1, 5))
 next_sequence_number = private("torch._C._autograd._get_sequence_nr", (2, 4))
@@ -18,6 +19,7 @@ _builtin_nodes = private("torch._C._functions", (1, 5))
 _current_pass = private("torch._C._current_graph_task_id", (2, 0))
 _is_in_tls = private("torch._C._is_key_in_tls", (2, 4)) or never
 _get_from_tls = private("torch._C._get_obj_in_tls", (2, 4))
+_SHOWS_HOOKS = lookup("torch._C._autograd.SavedTensor.unpack_hook") is not None
 RUN_ENGINE = "_engine_run_backward"  # in `torch.autograd`, for both `backward` and `grad`
 private(f"torch.autograd.{RUN_ENGINE}", (2, 4))
 
@@ -90,9 +92,31 @@ def saved_tensors(node: Any) -> Iterator[tuple[str, torch.Tensor]]:
     for name in _saved_names(node.__class__):
         if any(getattr(raw, "unpack_hook", None) for raw in _attribute_as_tuple(node, f"_raw_saved_{name}")):
             continue
-        for saved in _attribute_as_tuple(node, "saved_tensors" if name == "tensors" else f"_saved_{name}"):
-            if isinstance(saved, torch.Tensor):
-                yield name, saved
+        read = getattr if _SHOWS_HOOKS else _getattr_without_hooks
+        values = _attribute_as_tuple(node, "saved_tensors" if name == "tensors" else f"_saved_{name}", read)
+        yield from ((name, saved) for saved in values if isinstance(saved, torch.Tensor))
+
+
+def stored_values(node: Any) -> list[Any]:
+    """What the node keeps alive for its backward pass: tensors, and what a pack hook has made of them."""
+    if not _SHOWS_HOOKS:
+        return [tensor for _, tensor in saved_tensors(node)]
+    raws = (raw for name in _saved_names(node.__class__) for raw in _attribute_as_tuple(node, f"_raw_saved_{name}"))
+    return [data for data in (getattr(raw, "data", None) for raw in raws) if data is not None]
+
+
+def _getattr_without_hooks(node: Any, name: str) -> Any:
+    """Where a saved tensor does not show its unpack hook, a trace function stops the hook before its first line."""
+
+    def refuse(*_: object) -> None:
+        raise RuntimeError("a saved tensor was not unpacked")
+
+    tracer = sys.gettrace()
+    sys.settrace(refuse)
+    try:
+        return getattr(node, name)
+    finally:
+        sys.settrace(tracer)
 
 
 @functools.lru_cache(maxsize=None)
@@ -100,6 +124,6 @@ def _saved_names(kind: type) -> list[str]:
     return [name[len("_raw_saved_") :] for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
-def _attribute_as_tuple(node: Any, name: str) -> tuple[Any, ...]:
-    value = unless_it_fails(lambda: getattr(node, name))  # it fails once the backward pass has freed the tensor
+def _attribute_as_tuple(node: Any, name: str, read: Callable[[Any, str], Any] = getattr) -> tuple[Any, ...]:
+    value = unless_it_fails(lambda: read(node, name))  # it fails once the backward pass has freed the tensor
     return value if isinstance(value, tuple) else (value,)

@@ -8,3 +8,8 @@ TAKERS_OF_THE_FUNCTION = {
     "_CheckpointFrame.__init__": 0,
     "_checkpoint_without_reentrant": 0,
 }
+
+
+def is_a_placeholder(packed: object) -> bool:
+    """What a checkpoint stores in the graph in place of a tensor."""
+    return type(packed).__module__ == MODULE

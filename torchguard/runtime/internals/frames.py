@@ -32,3 +32,21 @@ def triton_kernel_launched_by(callers: Iterable[FrameType]) -> str | None:
         if frame.f_code.co_name == "run" and hasattr(function, "__name__"):
             return str(function.__name__)  # type: ignore[union-attr]
     return None
+
+
+def is_loading_a_file(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") == "torch.serialization" and frame.f_code.co_name == "load"
+
+
+def is_moving_a_module(frame: FrameType) -> bool:
+    """As `Module.to` and `Module.cuda` do."""
+    return frame.f_globals.get("__name__") == "torch.nn.modules.module" and frame.f_code.co_name == "_apply"
+
+
+def is_a_foreach_step(frame: FrameType) -> bool:
+    """The implementation of an optimizer that works on all its parameters at once, with temporaries for all."""
+    return frame.f_code.co_name.startswith("_multi_tensor_")
+
+
+def is_starting_backward(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") == "torch.autograd" and frame.f_code.co_name in ("backward", "grad")

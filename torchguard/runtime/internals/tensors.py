@@ -36,6 +36,11 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor) if is_a_wrapper(tensor) else tensor
 
 
+def beneath(wrapper: torch.Tensor) -> torch.Tensor:
+    """One level down, with no write applied. It is the wrapper itself for one of an unknown kind."""
+    return _unwrap(wrapper) if _is_functorch_wrapper(wrapper) else local_part(wrapper)
+
+
 def innermost(tensor: torch.Tensor) -> torch.Tensor:
     """What holds the values, beneath function transforms and DTensor. Under `vmap` that is the whole batch."""
     while _is_functorch_wrapper(tensor):
