@@ -33,6 +33,7 @@ from .passes import is_unwatched, pass_log
 
 if TYPE_CHECKING:
     from .failure import Failure
+    from .outsized import Outsized
 
 Named = Tuple[Tuple[Any, ...], "list[Fact]"]
 
@@ -111,6 +112,17 @@ class Samples(Instrument):
             used = in_use.batches_in_use(self._memory.batches(), frames)
         is_known = used and all(batch.is_complete for batch in used)
         return [field for batch in used for field in batch.fields] if is_known else None
+
+    def outsized_batch(self, frames: Sequence[FrameType]) -> Outsized | None:
+        """If the batch in use is much larger than those before it."""
+        batches = self._memory.batches()
+        if is_unwatched.get() or not batches or device.is_capturing():
+            return None
+        from . import in_use, outsized
+
+        used = in_use.batches_in_use(batches, frames)
+        is_sure = used and [batch.loader_pass for batch in used].count(used[-1].loader_pass) == 1
+        return outsized.among(used[-1], batches) if is_sure else None
 
     def _name(self, describe: Callable[[], Failure | None], frames: Sequence[FrameType]) -> Named:
         """`frames` are those of the code that failed, innermost first. There are none if it has long returned."""

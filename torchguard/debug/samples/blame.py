@@ -113,7 +113,7 @@ class Inquiry:
         if source is not None and (blame := _by_position(source)):
             return blame
         batches = [source.batch] if source else [batch for batch in self._suspects if self._may_tell_more(batch)]
-        loadable = {batch: facts for batch in batches if may_load and (facts := _facts_for_loading(batch))}
+        loadable = {batch: facts for batch in batches if may_load and (facts := facts_for_loading(batch))}
         if loadable:
             self.has_loaded = True
             owners = [part for facts in loadable.values() for part in (facts.dataset, facts.collate)]
@@ -258,7 +258,7 @@ def _controls(loads: Loads, facts: LoaderFacts, batch: Batch) -> list[Field]:
     return [field for fields in replays if type(fields) is list for field in fields]
 
 
-def _facts_for_loading(batch: Batch) -> LoaderFacts | None:
+def facts_for_loading(batch: Batch) -> LoaderFacts | None:
     return batch.loader_pass.facts() if batch.indices is not None and batch.loader_pass.can_load_here() else None
 
 

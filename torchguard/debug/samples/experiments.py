@@ -31,6 +31,7 @@ class Sighting(NamedTuple):
     run_at_an_end: int = 0  # their number, if they are all there, as padding is
     graph: tuple[Tensor, int] | None = None  # its edges, and its count of nodes
     row: Tensor | None = None  # what it puts into the field
+    shape: Shape = ()  # of the field, in a batch of this sample alone
 
 
 def first_position(marked: Tensor) -> Shape:
@@ -160,6 +161,12 @@ class Length(_OfOneSample):
             return Sighting(own[0].path, length=max(own[0].values.shape[:2]))
         field = self.field(sample)
         return None if field is None else Sighting((), length=max(field.shape[:2], default=0))
+
+
+class Extent(_OfOneSample):
+    def examine(self, sample: Any) -> Sighting | None:
+        field = self.field(sample)
+        return None if field is None else Sighting(self._path or (), shape=tuple(field.shape))
 
 
 class Graph(_OfOneSample):

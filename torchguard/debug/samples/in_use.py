@@ -16,6 +16,7 @@ from .memory import LARGEST_COPY, TAG, Batch, Field
 from .passes import Pass
 
 _MOST_TENSORS = 1000
+_LARGEST_SPAN = 8 * LARGEST_COPY
 
 
 class _Variable(NamedTuple):
@@ -77,10 +78,22 @@ def _variables(frames: Iterable[FrameType], shapes: set[torch.Size]) -> dict[tor
     by_shape = collections.defaultdict(list)
     for distance, tensor in nearest.values():
         is_small = tensor.numel() * tensor.element_size() <= LARGEST_COPY
-        values = tensor.detach().cpu() if is_small and tensor.element_size() != 2 else None  # old torch lacks half's ==
+        values = (
+            _on_host(tensor.detach()) if is_small and tensor.element_size() != 2 else None
+        )  # old torch lacks half's ==
         is_tagged = tags.CAN_TAG and hasattr(tensor.untyped_storage(), TAG)
         by_shape[tensor.shape].append(_Variable(distance, tensor.data_ptr(), values, is_tagged))
     return by_shape
+
+
+def _on_host(tensor: Tensor) -> Tensor | None:
+    """With its gaps, since closing them would take memory on a GPU that may have none left."""
+    if tensor.is_contiguous() or tensor.device.type == "cpu":
+        return tensor.cpu()
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    if span * tensor.element_size() > _LARGEST_SPAN:
+        return None
+    return tensor.as_strided([span], [1]).cpu().as_strided(tensor.shape, tensor.stride())
 
 
 def _tensors_in(frames: Iterable[FrameType]) -> Iterator[tuple[int, Tensor]]:

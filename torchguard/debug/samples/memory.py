@@ -34,6 +34,7 @@ class Field(NamedTuple):
     dtype: torch.dtype
     values: Tensor | None  # a copy, if it is small and on the host
     address: int = 0  # of the original
+    is_on_host: bool = True
 
     @property
     def size(self) -> int:
@@ -165,7 +166,8 @@ def _field_of(path: Path, original: Tensor) -> Field:
     values = tensor.clone() if is_on_host and _bytes_of(tensor) <= LARGEST_COPY else None
     if values is None and tags.CAN_TAG:  # its address alone may be that of another tensor later
         setattr(tensor.untyped_storage(), TAG, True)
-    return Field(path, tensor.shape, tensor.dtype, values, tensor.data_ptr() if is_on_host or tensor.is_cuda else 0)
+    address = tensor.data_ptr() if is_on_host or tensor.is_cuda else 0
+    return Field(path, tensor.shape, tensor.dtype, values, address, is_on_host)
 
 
 def _bytes_of(tensor: Tensor) -> int:

@@ -43,7 +43,7 @@ def in_words(blame: Blame, dataset: Any = None, indices: Any = None) -> tuple[tu
     if not blame.is_sure_of_batch:
         where = f"perhaps {where}, which a trainer may have fetched ahead"
     if indices is not None:
-        where += f", with {_all_of(dataset, indices)}"
+        where += f", with {all_of(dataset, indices)}"
     return (), [("batch", f"{where}. {blame.doubt.value}".strip()), *about_dataset]
 
 
@@ -68,19 +68,19 @@ def earlier_batches(blame: Blame, batches: Sequence[Batch], count: int) -> list[
     facts = last.loader_pass.facts()
     if earlier and facts is not None:
         indices = tuple(index for some in earlier for index in samples_of(some, facts)[0])
-        text += f". Those had {_all_of(facts.dataset, indices)}"
+        text += f". Those had {all_of(facts.dataset, indices)}"
     return [("earlier", text)]
 
 
 def describe_dataset(dataset: Any) -> str:
     base = below_subsets(dataset)
-    text = _class_and_length(base)
+    text = class_and_length(base)
     if base is dataset:
         return text
-    return f"{text}. The indices are its own, and not those of the loader's {_class_and_length(dataset)}"
+    return f"{text}. The indices are its own, and not those of the loader's {class_and_length(dataset)}"
 
 
-def _class_and_length(dataset: Any) -> str:
+def class_and_length(dataset: Any) -> str:
     length = unless_it_fails(lambda: len(dataset))
     return type(dataset).__name__ + ("" if isinstance(length, Exception) else f" of {length:,} samples")
 
@@ -115,7 +115,7 @@ def file_of(dataset: Any, index: Any) -> tuple[str, Any] | None:
     return ("path", str(dataset.samples[index][0])) if loads_by == "DatasetFolder.__getitem__" else None
 
 
-def _all_of(dataset: Any, indices: Any) -> str:
+def all_of(dataset: Any, indices: Any) -> str:
     every: Sequence[Any] = indices if isinstance(indices, tuple) else [indices]
     shown = ", ".join(repr(underlying(dataset, index)) for index in every[:_MOST_INDICES])
     more = f" and {len(every) - _MOST_INDICES:,} more" if every[_MOST_INDICES:] else ""

@@ -1,0 +1,84 @@
+"""A batch that is much larger than those before it, and the sample that made it so."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple, Sequence
+
+from ...runtime.batches import Path, spelled
+from . import experiments, naming
+from .blame import facts_for_loading, samples_of
+from .experiments import Sighting
+from .loading import below_subsets, underlying
+from .memory import Batch, Field
+from .reloading import in_bounded_time
+
+_LARGER = 1.5  # times the largest of the earlier ones
+_LEAST_SHARE = 0.1  # of the batch's elements. A list of boxes may double without any effect
+
+
+class Outsized(NamedTuple):
+    text: str
+    samples: tuple[Any, ...] = ()
+
+
+def among(batch: Batch, batches: Sequence[Batch]) -> Outsized | None:
+    same_data = [other for other in batches if other.loader_pass.dataset_id == batch.loader_pass.dataset_id]
+    earlier = same_data[: same_data.index(batch)]
+    known = [field for other in earlier for field in other.fields]
+    least = _LEAST_SHARE * max(field.shape.numel() for field in batch.fields)
+    for field in sorted(batch.fields, key=lambda field: -field.shape.numel()):
+        before = [other for other in known if _kind_of(other) == _kind_of(field)]
+        largest = max(before, key=lambda other: other.shape.numel(), default=None)
+        if largest and field.shape.numel() >= max(least, _LARGER * largest.shape.numel()):
+            return _explained(batch, field, largest, earlier)
+    return None
+
+
+def _kind_of(field: Field) -> tuple[Path, int]:
+    """A detector's batch has a tensor for each sample, in a list below its top."""
+    path = (*field.path[:1], *(key for key in field.path[1:] if type(key) is not int))
+    return path, len(field.shape)
+
+
+def _explained(batch: Batch, field: Field, largest: Field, earlier: Sequence[Batch]) -> Outsized | None:
+    count = _count_of_samples(batch)
+    if count is not None and count >= _LARGER * max(_count_of_samples(other) or count for other in earlier):
+        return None  # it has more samples, and not longer ones
+    others = "the one before it was" if len(earlier) == 1 else f"the {len(earlier)} before it were at most"
+    subject = f"In this batch, batch{spelled(field.path)}" if field.path else "This batch"
+    text = f"{subject} is {list(field.shape)}, and {others} {list(largest.shape)}."
+    advice = "Truncate or drop such samples, or put fewer of them in a batch."
+    facts = facts_for_loading(batch)
+    if facts is None or not field.is_on_host:  # loading it again would take memory on the GPU
+        return Outsized(f"{text} {_which_batch(batch)} {advice}")
+    indices, requests = samples_of(batch.indices, facts)
+    experiment = experiments.Extent(facts, field.path)
+    results = in_bounded_time((facts.dataset, facts.collate), lambda loads: loads(facts, experiment, requests)) or []
+    if len(results) == len(indices) and all(isinstance(result, Sighting) for result in results):
+        index, longest = max(zip(indices, results), key=lambda pair: math.prod(pair[1].shape))
+        if _accounts_for(longest, results, field):
+            number = underlying(facts.dataset, index)
+            sample = naming.with_name(facts, number, longest.name)
+            dataset = naming.class_and_length(below_subsets(facts.dataset))
+            text += f" The longest is {sample}, in the {dataset}, which alone makes it {list(longest.shape)}."
+            return Outsized(f"{text} {advice}", (number,))
+    return Outsized(f"{text} {_which_batch(batch)} {advice}")
+
+
+def _which_batch(batch: Batch) -> str:
+    facts, which = batch.loader_pass.facts(), f"It is batch {batch.number} of this pass"
+    if batch.indices is None or (facts is None and batch.loader_pass.is_a_subset):
+        return f"{which}."
+    return f"{which}, with {naming.all_of(facts and facts.dataset, batch.indices)}."
+
+
+def _count_of_samples(batch: Batch) -> int | None:
+    return len(batch.indices) if isinstance(batch.indices, tuple) else None
+
+
+def _accounts_for(longest: Sighting, results: Sequence[Sighting], field: Field) -> bool:
+    """Whether it stands out, and the field is no larger than padding all to it would make it."""
+    sizes = sorted(math.prod(result.shape) for result in results)
+    stands_out = len(sizes) == 1 or sizes[-1] > sizes[0]
+    return stands_out and _LARGER * len(sizes) * math.prod(longest.shape) > field.shape.numel()
