@@ -10,7 +10,7 @@ import sys
 from typing import Callable, Optional
 
 from .checks.postmortem import postmortem
-from .debug import INSTRUMENTS
+from .debug import INSTRUMENTS, SAMPLES, memory
 from .errors import GuardError
 from .explain import kernel_errors, notes, tracebacks
 from .runtime.endings import endings
@@ -21,6 +21,7 @@ Explainer = Callable[[BaseException], Optional[str]]
 
 EXPLAINERS: list[Explainer] = [
     postmortem.explain_error,
+    functools.partial(memory.explain_error, SAMPLES),
     *(instrument.explain_error for instrument in INSTRUMENTS),
     kernel_errors.general_advice,  # last, since it speaks only if no other has
 ]

@@ -1,0 +1,85 @@
+"""Causes in which the step itself asks for too much: one huge request, or a batch that is too large."""
+
+from __future__ import annotations
+
+from torch import Tensor
+from torch.nn import Parameter
+
+from ...explain import operands
+from ...explain.failed_call import op_at
+from ...explain.text import listing
+from ...runtime import stack
+from .scene import Scene
+from .shortage import amount
+
+_HUGE = 0.25  # of the memory
+_BLOWN_UP = 8  # times the largest operand
+_NOTABLE = 0.15  # of the memory
+_SHORTEST_SIDE_OF_SCORES = 256
+_MOST_LAYERS = 3
+_ATTENTION = "scaled_dot_product_attention"
+_PRODUCTS = ("matmul", "bmm", "baddbmm", "mm", "`@`")
+
+
+def of_one_huge_request(scene: Scene) -> str | None:
+    size, call = scene.shortage.asked_for or 0, scene.call
+    if scene.share(size) < _HUGE or scene.stepping is not None:
+        return None
+    fact = f"One request is {amount(size)}, of the {amount(scene.shortage.capacity)} that torch could have."
+    place = call.places[0]
+    if call.is_in_a_backward_formula:
+        is_blown_up = size >= _BLOWN_UP * scene.account.of_the_step and size > scene.account.of_the_models
+        return f"{fact} It is far more than the forward pass kept. Compute that op in pieces." if is_blown_up else None
+    given = [operand.tensor for operand in operands.of_operation(place)]
+    is_generated = stack.is_plumbing(place.site.file) and not stack.is_torchs(place.site.file)
+    if is_generated or any(issubclass(type(tensor), Parameter) for tensor in given):
+        return None  # a layer's result grows with the batch, and no faster
+    op, largest = op_at(place), max(given, key=_bytes_of, default=None)
+    if op == _ATTENTION and largest is not None and size >= 2 * _bytes_of(largest):
+        return (
+            f"{fact} Attention has run on the math kernel, which stores a score for each query and key. The fused "
+            "kernels do not: give it four dimensions, float16 or bfloat16, and a head size that is a multiple of 8."
+        )
+    if largest is not None and (
+        _is_square(largest, scene) or (size >= _BLOWN_UP * _bytes_of(largest) and op in _PRODUCTS)
+    ):
+        return (
+            f"{fact} It holds a value for each pair of rows. Compute it in pieces, or with a smaller batch. If it is "
+            f"attention, torch.nn.functional.{_ATTENTION} needs no such tensor."
+        )
+    if largest is None or not largest.is_cuda:
+        return f"{fact} Check that size, or keep the tensor on the CPU and move a part of it at a time."
+    if size >= _BLOWN_UP * _bytes_of(largest):
+        return (
+            f"{fact} The result is {size // max(1, _bytes_of(largest)):,} times as large as any operand, as from a "
+            "broadcast. Check that the shapes are as you meant them, or compute it in pieces."
+        )
+    return None
+
+
+def _bytes_of(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
+
+
+def _is_square(tensor: Tensor, scene: Scene) -> bool:
+    """As the scores of attention are. So is an image, but its frame has no far smaller tensors of that length."""
+    if tensor.is_nested or tensor.dim() < 2 or not tensor.size(-1) == tensor.size(-2) >= _SHORTEST_SIDE_OF_SCORES:
+        return False
+    variables = (value for place in scene.call.places[:3] for value in list(place.frame.f_locals.values()))
+    others = (value for value in variables if type(value) is Tensor and not value.is_nested and value.dim() >= 2)
+    return any(other.size(-2) == tensor.size(-1) >= _BLOWN_UP * other.size(-1) for other in others)
+
+
+def of_the_batch(scene: Scene) -> str | None:
+    account = scene.account
+    size = account.of_the_step + (scene.shortage.asked_for or 0)
+    if scene.share(size) < _NOTABLE or scene.stepping is not None or not (scene.models or account.of_activations):
+        return None
+    fact = f"The batch is too large: the step has come to {amount(size)} that grows with it."
+    if not scene.is_training:
+        return f"{fact} Use a smaller batch."
+    advice = "Use a smaller batch, and accumulate the gradients of several"
+    layers = [f"{name} ({amount(held)})" for name, held in account.largest_layers()[:_MOST_LAYERS]]
+    if account.is_checkpointed or not layers:
+        return f"{fact} {advice}."
+    return f"{fact} {advice}, or use torch.utils.checkpoint. The most activations are in {listing(layers)}."

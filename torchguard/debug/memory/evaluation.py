@@ -1,0 +1,62 @@
+"""Whether a forward pass was saving activations for a backward pass that would never come."""
+
+from __future__ import annotations
+
+import ast
+import re
+
+from ...runtime import source
+from ...runtime.source import Place
+from .account import Role
+from .optimizers import trained_by
+from .scene import Scene
+from .shortage import amount
+
+_NOTABLE = 0.25  # of the memory
+_USES_GRADIENTS = re.compile(r"(?i)backward|^grad$|jacobian|hessian|vjp|^attribute$|^step$|minimize")
+_LOOPS = (ast.For, ast.AsyncFor, ast.While)
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef)
+
+
+def cause(scene: Scene) -> str | None:
+    size = scene.account.of_activations
+    if scene.call.backward_frame is not None or scene.share(size + scene.account.held_as(Role.GRAPHS)) < _NOTABLE:
+        return None
+    sign = _sign_of_evaluation(scene)
+    if sign is None or _may_call_backward(scene):
+        return None
+    return (
+        f"This looks like evaluation with gradients on: {sign}, and the code around this line calls no backward(). "
+        f"Put it under `with torch.no_grad():`, which saves none of the {amount(size)} of activations."
+    )
+
+
+def _sign_of_evaluation(scene: Scene) -> str | None:
+    """Neither is enough alone: `from_pretrained` leaves a model in eval mode, and people train it so."""
+    models = scene.models
+    if models and not any(model.training for model in models):
+        return f"{type(models[0]).__name__} is in eval mode"
+    return None if any(map(trained_by, scene.optimizers)) else "there is no optimizer"
+
+
+def _may_call_backward(scene: Scene) -> bool:
+    """In the functions that called the model, out to the nearest loop."""
+    for place in scene.call.programs_places:
+        if place.frame not in scene.call.forward_frames or "step" in place.frame.f_code.co_name:
+            loop = _loop_around(place)
+            if any(map(_USES_GRADIENTS.search, place.frame.f_code.co_names if loop is None else _names_in(loop))):
+                return True
+            if loop is not None:
+                return False
+    return False
+
+
+def _loop_around(place: Place) -> ast.stmt | None:
+    nearest = next(
+        (node for node in source.enclosing_statements(place)[::-1] if isinstance(node, _LOOPS + _SCOPES)), None
+    )
+    return nearest if isinstance(nearest, _LOOPS) else None
+
+
+def _names_in(loop: ast.stmt) -> list[str]:
+    return [getattr(node, "attr", None) or getattr(node, "id", "") for node in ast.walk(loop)]

@@ -1,0 +1,138 @@
+"""Causes that no batch is small enough for: the weights, and what an optimizer keeps beside them."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from ...explain.text import listing
+from ...runtime import internals, variables
+from .optimizers import state_of, trained_by
+from .scene import Scene
+from .shortage import amount
+from .storages import own_bytes
+
+_NEARLY_ALL = 0.75  # of the memory
+_SMALLER_MODEL = "Use a smaller model, a narrower dtype or quantized weights, or spread it over several cards."
+_LESS_STATE = (
+    "Use an optimizer with less state, such as SGD, Adafactor or an 8-bit Adam, train fewer parameters, as LoRA does, "
+    "or shard the model with FSDP."
+)
+# How many tensors of a parameter's size torch's optimizers keep for it, and the options that each add one.
+_STATES = {"Adam": 2, "AdamW": 2, "NAdam": 2, "RAdam": 2, "Adamax": 2, "Adadelta": 2, "Rprop": 2}
+_STATES.update({"Adagrad": 1, "ASGD": 1, "RMSprop": 1, "SGD": 0})
+_OPTIONS_WITH_A_STATE = ("amsgrad", "momentum", "centered")
+
+
+class Training(NamedTuple):
+    """What a step needs before any activation, in bytes."""
+
+    weights: int
+    gradients: int
+    state: int
+    optimizers: str
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.gradients + self.state
+
+    def __str__(self) -> str:
+        parts = f"{amount(self.weights)} of weights, {amount(self.gradients)} of gradients"
+        return f"{amount(self.total)} ({parts} and {amount(self.state)} of state)"
+
+
+def of_loading(scene: Scene) -> str | None:
+    if not any(map(internals.frames.is_loading_a_file, scene.call.frames)):
+        return None
+    return (
+        'torch.load is putting the file\'s tensors straight onto the GPU. Pass map_location="cpu": load_state_dict '
+        "then copies them into the model one at a time."
+    )
+
+
+def of_a_model_that_never_fits(scene: Scene) -> str | None:
+    shortage = scene.shortage
+    most = min(shortage.total, shortage.allowed or shortage.total)
+    room = f"the card has {amount(most)}" if most == shortage.total else f"this process may use {amount(most)}"
+    if (moving := _model_being_moved(scene)) is not None:
+        size = _size_once_moved(moving)
+        fact = f"{type(moving).__name__} can never fit: its weights take {amount(size)}, and {room}."
+        return f"{fact} {_SMALLER_MODEL}" if size > most else None
+    training = _training(scene)
+    if training is None or training.total <= most:
+        return None
+    fact = f"With {training.optimizers}, this model can never fit: whatever the batch, a step needs {training}"
+    return f"{fact}, and {room}. {_LESS_STATE}"
+
+
+def of_the_optimizers_step(scene: Scene) -> str | None:
+    training = _training(scene)
+    if scene.stepping is None or training is None:
+        return None
+    fact = f"The step of {training.optimizers} needs {training}. The first step makes that state."
+    if not any(map(internals.frames.is_a_foreach_step, scene.call.frames)):
+        return f"{fact} {_LESS_STATE}"
+    options = "fused=True or foreach=False" if "fused" in scene.stepping.defaults else "foreach=False"
+    return (
+        f"{fact} Its foreach kernels also make temporaries for all the parameters at once, which take another "
+        f"{amount(training.gradients)} or more. Pass {options} to do without them."
+    )
+
+
+def of_weights_that_leave_no_room(scene: Scene) -> str | None:
+    account = scene.account
+    if (moving := _model_being_moved(scene)) is not None:
+        fact = f"The weights of {type(moving).__name__} take {amount(_size_once_moved(moving))}, which does not fit"
+        return f"{fact} beside what else is on the card. Delete any model that is no longer needed. {_SMALLER_MODEL}"
+    if scene.share(account.of_the_models) < _NEARLY_ALL:
+        return None
+    has_state = any(account.optimizers.values())
+    parts = ["The weights", *["the gradients"] * bool(account.gradients), *["the optimizer's state"] * has_state]
+    fact = f"{listing(parts)} take {amount(account.of_the_models)}, which leaves little for a batch."
+    return f"{fact} {_LESS_STATE if has_state else _SMALLER_MODEL}"
+
+
+def _model_being_moved(scene: Scene) -> Module | None:
+    frames = filter(internals.frames.is_moving_a_module, reversed(scene.call.frames))
+    return next((variables.named(frame, "self") for frame in frames), None)
+
+
+def _size_once_moved(model: Module) -> int:
+    """`to` may change the dtype too, which shows in the part that has arrived."""
+    tensors = [*Module.parameters(model), *Module.buffers(model)]
+    arrived = [tensor.element_size() for tensor in tensors if tensor.is_cuda and tensor.is_floating_point()]
+    return sum(tensor.numel() * min([tensor.element_size(), *arrived[:1]]) for tensor in tensors)
+
+
+def _training(scene: Scene) -> Training | None:
+    gradients, state, names = 0, 0.0, []
+    seen: set[int] = set()
+    for optimizer in filter(None, [scene.stepping, *scene.optimizers]):
+        for group in variables.attributes_of(optimizer).get("param_groups", ()):
+            trained = [
+                tensor for tensor in group["params"] if id(tensor) not in seen and _gets_a_gradient(scene, tensor)
+            ]
+            seen.update(map(id, trained))
+            if size := sum(own_bytes(tensor, scene.shortage.gpu) for tensor in trained):
+                gradients += size
+                state += size * _states_per_parameter(optimizer, group, scene.shortage.gpu)
+                names.append(type(optimizer).__name__)
+    weights = sum(scene.account.parameters.values())
+    return Training(weights, gradients, int(state), " and ".join(dict.fromkeys(names))) if names else None
+
+
+def _gets_a_gradient(scene: Scene, parameter: torch.Tensor) -> bool:
+    return parameter.requires_grad and (scene.stepping is None or parameter.grad is not None)
+
+
+def _states_per_parameter(optimizer: Optimizer, group: dict[str, Any], gpu: int) -> float:
+    """For another library's optimizer, as many as the parameters have that it has got to."""
+    kind = type(optimizer)
+    if kind.__module__.startswith("torch.optim.") and kind.__name__ in _STATES:
+        return _STATES[kind.__name__] + sum(bool(group.get(option)) for option in _OPTIONS_WITH_A_STATE)
+    done = {tensor: state for tensor in trained_by(optimizer) if (state := state_of(optimizer, tensor))}
+    size = sum(own_bytes(tensor, gpu) for tensor in done)
+    return sum(own_bytes(tensor, gpu) for state in done.values() for tensor in state) / size if size else 0

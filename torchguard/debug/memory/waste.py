@@ -1,0 +1,110 @@
+"""Causes in which memory is taken by something that the step does not need."""
+
+from __future__ import annotations
+
+from typing import Iterator
+
+from ...runtime import stack
+from .account import Held, HeldByError, Role
+from .roots import LAST_ERROR
+from .scene import Scene
+from .shortage import GIB, amount
+
+_NOTABLE = 0.15  # of the memory. Freeing less would only move the failure to a later layer
+_NOTABLE_FOR_ANY_TENSOR = 0.3  # for one that shows no sign of being kept by mistake
+_OWN_CONTEXT = GIB  # about the most that CUDA and its libraries take in a process
+
+
+def causes(scene: Scene) -> list[str]:
+    """The largest first. Each is more than the failed request lacked."""
+    found = [*_of_other_processes(scene), *_of_fragmentation(scene), *_of_garbage(scene), *_of_variables(scene)]
+    least = max(scene.shortage.shortfall, _NOTABLE * scene.shortage.capacity)
+    return [text for size, text in sorted(found, reverse=True) if size >= least]
+
+
+def fragmented_bytes(scene: Scene) -> int:
+    return 0 if scene.blocks.are_expandable else max(0, scene.shortage.cached - scene.blocks.idle_in_private_pools)
+
+
+def is_fragmented(scene: Scene) -> bool:
+    size, shortage = fragmented_bytes(scene), scene.shortage
+    return shortage.asked_for is not None and size >= shortage.shortfall and scene.share(size) >= _NOTABLE
+
+
+def _of_fragmentation(scene: Scene) -> Iterator[tuple[int, str]]:
+    size = fragmented_bytes(scene)
+    if is_fragmented(scene):
+        fact = f"The memory is fragmented: {amount(size)} is free in torch's cache, in pieces that are too small."
+        yield size, f"{fact} Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True before the program starts."
+    elif scene.shortage.asked_for is None:
+        advice = "Call torch.cuda.empty_cache() before this line."
+        yield size, f"torch's cache keeps {amount(size)} that is free, and that a library cannot use. {advice}"
+
+
+def _of_other_processes(scene: Scene) -> Iterator[tuple[int, str]]:
+    shortage = scene.shortage
+    if shortage.is_limited:
+        return
+    advice = "nvidia-smi lists the processes. End them, or choose another card with CUDA_VISIBLE_DEVICES."
+    size, card = shortage.outside_torch, f"the card's {amount(shortage.total)}"
+    if shortage.of_this_process is None:
+        whose = "It belongs to another process, or to a library in this one that allocates for itself."
+        beyond_our_context = size - min(_OWN_CONTEXT, shortage.total // 4)
+        yield beyond_our_context, f"{amount(size)} of {card} is not held by this process's torch. {whose} {advice}"
+        return
+    others = shortage.total - shortage.free - shortage.of_this_process
+    yield others, f"Other processes hold {amount(others)} of {card}. {advice}"
+    fact = f"This process holds {amount(size - others)} that is not torch's."
+    yield size - others - _OWN_CONTEXT, f"{fact} Look for a library that takes its own, as JAX and TensorFlow do."
+
+
+def _of_garbage(scene: Scene) -> Iterator[tuple[int, str]]:
+    size = scene.account.garbage
+    advice = "Call it after each step, or break the cycles."
+    yield size, f"gc.collect() would free {amount(size)}, which is garbage in reference cycles. {advice}"
+    yield from ((held.size, _about_an_error(held)) for held in scene.account.held_by_errors)
+
+
+def _about_an_error(held: HeldByError) -> str:
+    fact = f"The traceback of an earlier {held.kind}, from {held.site}, keeps {amount(held.size)} alive."
+    if held.name is None:
+        return f"{fact} It is still being handled, so try again after the `except` block, and not inside it."
+    if held.name == LAST_ERROR:
+        remedy = "run `1 / 0` to replace the last error, and then gc.collect()"
+        return f"{fact} A notebook keeps its last error, as it now will this one. To free the memory, {remedy}."
+    return f"{fact} It is kept in `{held.name}`. Keep only its text, or delete it."
+
+
+def _of_variables(scene: Scene) -> Iterator[tuple[int, str]]:
+    for held in scene.account.held:
+        if held.site is not None and stack.is_plumbing(held.site.file):
+            continue  # one of torch's own variables, about which the program can do nothing
+        if held.role is Role.GRAPHS:
+            yield held.size, _about_graphs(held)
+        elif held.role is Role.RESULTS:
+            fact = f"`{held.name}` holds {amount(held.size)} in {held.steps:,} like items, such as {held.example}"
+            advice = "Move each to the CPU with .cpu(), or keep only what you compute from it."
+            yield held.size, f"{fact}. If it gains one in each step, that is {held.steps:,} steps' worth. {advice}"
+        elif held.role is Role.WEIGHTS:
+            advice = 'If it comes from torch.load, pass map_location="cpu". Otherwise move it to the CPU, or delete it.'
+            fact = f"`{held.name}` holds {amount(held.size)} in tensors with the shapes of the weights."
+            yield held.size, f"{fact} {advice}"
+        elif held.role is Role.OTHER and scene.share(held.size) >= _NOTABLE_FOR_ANY_TENSOR:
+            yield from _of_one_variable(scene, held)
+
+
+def _about_graphs(held: Held) -> str:
+    fact = f"`{held.name}` holds the graphs of {held.steps:,} forward passes, which take {amount(held.size)}."
+    verb = "Store" if held.is_a_container else "Add up"
+    return (
+        f"{fact} {verb} .detach() or .item() of each result, or run those steps under torch.no_grad(). "
+        "If you need their gradients, call backward() in each step."
+    )
+
+
+def _of_one_variable(scene: Scene, held: Held) -> Iterator[tuple[int, str]]:
+    fact = f"`{held.name}`, {held.example}, takes {amount(held.size)}."
+    if not held.is_an_operand:
+        yield held.size, f"{fact} Delete it, or move it to the CPU, if this step does not need it."
+    elif scene.call.op in ("cat", "concat", "concatenate"):
+        yield held.size, f"{fact} Each cat makes a longer copy of it, so gather the results on the CPU instead."
