@@ -1,6 +1,7 @@
 import dataclasses
 import gc
 import os
+import sys
 
 import pytest
 import torch
@@ -144,3 +145,17 @@ def small_heap():
     gc.freeze()
     yield
     gc.unfreeze()
+
+
+@pytest.fixture
+def empty_card(monkeypatch):
+    """Nothing is left from other tests, and nothing of this one's."""
+    thresholds = gc.get_threshold()
+    monkeypatch.setattr(sys, "last_value", None, raising=False)
+    gc.collect()
+    torch.cuda.empty_cache()
+    gc.freeze()  # or else each collection would go through all that the suite has imported
+    yield
+    sys.last_value = None
+    gc.unfreeze()
+    gc.set_threshold(*thresholds)
