@@ -12,16 +12,19 @@ from typing import Callable, Optional
 from .checks.postmortem import postmortem
 from .debug import INSTRUMENTS, SAMPLES, memory
 from .errors import GuardError
-from .explain import kernel_errors, notes, tracebacks
+from .explain import kernel_errors, mismatch, notes, tracebacks
 from .runtime.endings import endings
 from .state import policy
 from .state.faults import attempt
 
 Explainer = Callable[[BaseException], Optional[str]]
 
+# These read the model and the memory as they are, so they are also asked before a framework clears up.
+_OF_THE_SCENE: list[Explainer] = [functools.partial(memory.explain_error, SAMPLES), mismatch.explain_error]
+
 EXPLAINERS: list[Explainer] = [
     postmortem.explain_error,
-    functools.partial(memory.explain_error, SAMPLES),
+    *_OF_THE_SCENE,
     *(instrument.explain_error for instrument in INSTRUMENTS),
     kernel_errors.general_advice,  # last, since it speaks only if no other has
 ]
@@ -40,8 +43,12 @@ def explain(error: BaseException) -> None:
     if not isinstance(error, Exception):
         return
     tracebacks.trim(error)
+    _ask_each(EXPLAINERS, error)
+
+
+def _ask_each(explainers: list[Explainer], error: BaseException) -> None:
     with policy.own_work():
-        for explainer in EXPLAINERS:
+        for explainer in explainers:
             attempt(functools.partial(_ask, explainer, error))
 
 
@@ -65,6 +72,9 @@ def _say(text: str) -> None:
 
 
 class _Listener:
+    def before_cleanup(self, error: BaseException) -> None:
+        _ask_each(_OF_THE_SCENE, error)
+
     def before_traceback(self, error: BaseException) -> None:
         explain(error)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import functools
+import opcode
 from types import FrameType, TracebackType
 from typing import Iterator
 
@@ -52,7 +53,9 @@ def op_at(place: Place) -> str | None:
 class FailedCall:
     def __init__(self, error: BaseException, outermost: BaseException) -> None:
         passed = [*places_in(error.__traceback__), *places_in(outermost.__traceback__)]
-        running = [Place(frame, stack.Site.of(frame).line, frame.f_lasti) for frame in stack.frames()]
+        # contextlib's frame would tie this object, and all that the explainer has seen, into a cycle.
+        callers = [frame for frame in stack.frames() if not stack.is_standard(frame.f_code.co_filename)]
+        running = [Place(frame, stack.Site.of(frame).line, frame.f_lasti) for frame in callers]
         first_of_each: dict[FrameType, Place] = {}
         for place in (*passed, *running):
             if not stack.is_own(place.site.file):
@@ -60,6 +63,13 @@ class FailedCall:
         self.places = list(first_of_each.values())  # innermost first, and on to those that are still running
         self.frames = list(first_of_each)
         self.programs_places = [place for place in self.places if not stack.is_plumbing(place.site.file)]
+
+    @property
+    def is_raised_by_torch(self) -> bool:
+        """Or by other compiled code, which leaves no frame either."""
+        innermost = self.places[0]
+        is_a_raise = innermost.frame.f_code.co_code[innermost.instruction] == opcode.opmap["RAISE_VARARGS"]
+        return stack.is_torchs(innermost.site.file) or not is_a_raise
 
     @functools.cached_property
     def modules(self) -> list[Module]:

@@ -27,6 +27,7 @@ class ModelTree:
     def __init__(self, modules: Iterable[Module]) -> None:
         self.members: dict[int, Member] = {}  # by the module's id
         self.users: dict[int, list[Member]] = collections.defaultdict(list)  # by the parameter's id
+        self._models: dict[int, Module] = {}  # by the id of each of their modules
         ready = [module for module in modules if internals.modules.is_initialized(module)]
         parts = {id(child) for module in ready for child in internals.modules.children_of(module).values()}
         for module in sorted(ready, key=lambda module: id(module) in parts):  # two modules may hold each other
@@ -36,13 +37,16 @@ class ModelTree:
         member = self.members.get(id(module))
         return type(module).__name__ if member is None else member.name
 
+    def model_of(self, module: Module) -> Module:
+        return self._models.get(id(module), module)
+
     def _add_model(self, model: Module) -> None:
         waiting = [] if id(model) in self.members else [Member(model, (type(_unwrapped(model)).__name__,))]
         while waiting:
             module, path = member = waiting.pop()
             if id(module) in self.members or not internals.modules.is_initialized(module):
                 continue
-            self.members[id(module)] = member
+            self.members[id(module)], self._models[id(module)] = member, model
             for parameter in parameters_of(module):
                 self.users[id(parameter)].append(member)
             for name, child in reversed(list(internals.modules.children_of(module).items())):

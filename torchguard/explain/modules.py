@@ -26,7 +26,7 @@ class Located(NamedTuple):
 
     @classmethod
     def of(cls, root: Module, path: str, module: Module) -> Located:
-        return cls(type(root).__name__, path, _kind(module))
+        return cls(type(root).__name__, path, kind_of(module))
 
     @property
     def name(self) -> str:
@@ -36,7 +36,7 @@ class Located(NamedTuple):
         return f"{self.name} ({self.kind})"
 
 
-def _kind(module: Module) -> str:
+def kind_of(module: Module) -> str:
     for inputs, outputs in (("in_features", "out_features"), ("in_channels", "out_channels")):
         if hasattr(module, inputs) and hasattr(module, outputs):
             return f"{type(module).__name__}, {getattr(module, inputs)} -> {getattr(module, outputs)}"

@@ -64,7 +64,7 @@ def _within(node: ast.AST, frame: FrameType) -> Iterator[Operand]:
     elif isinstance(node, ast.Subscript):
         yield from _within(node.value, frame)
         yield from _not_as_they_are(_within(node.slice, frame))
-    elif not isinstance(node, (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)):  # own names
+    elif not source.has_its_own_names(node):
         for child in ast.iter_child_nodes(node):
             yield from _within(child, frame)
 

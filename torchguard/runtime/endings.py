@@ -8,11 +8,18 @@ import threading
 import types
 from typing import Any, Callable, Protocol
 
+import wrapt
+
 from . import abort
 from .patching import Patches
 
+# After an error, Lightning's `Strategy.teardown` moves the model and the optimizers to the CPU.
+_STRATEGIES = ("lightning.pytorch.strategies.strategy", "pytorch_lightning.strategies.strategy")
+
 
 class Listener(Protocol):
+    def before_cleanup(self, error: BaseException) -> None: ...
+
     def before_traceback(self, error: BaseException) -> None: ...
 
     def after_traceback(self, error: BaseException, had_notes: bool) -> None:
@@ -34,8 +41,10 @@ class Endings:
     def listen(self, listener: Listener) -> None:
         """To uncaught errors. Whatever hooks were there before still run."""
         if not self._patches:
-            self._listener = listener
+            is_first, self._listener = self._listener is None, listener
             self.renew()
+            for module in _STRATEGIES if is_first else ():
+                wrapt.register_post_import_hook(lambda _: self.renew() if self._patches else None, module)
 
     def renew(self) -> None:
         """The program may have set hooks of its own since."""
@@ -49,6 +58,8 @@ class Endings:
             shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
             if shell is not None:
                 hooks.append((shell, "showtraceback", self._in_ipython))
+            strategies = (getattr(sys.modules.get(module), "Strategy", None) for module in _STRATEGIES)
+            hooks += [(strategy, "teardown", self._at_teardown) for strategy in strategies if strategy is not None]
             for owner, name, wrapper in hooks:
                 if not self._patches.is_outermost(owner, name):
                     self._wrap(owner, name, wrapper)
@@ -73,6 +84,11 @@ class Endings:
                 self.renew()
                 atexit.register(_exit, self._listener)
                 abort.listen(self._listener.at_abort)
+
+    def _at_teardown(self, teardown: Callable[..., Any], instance: Any, args: Any, kwargs: Any) -> Any:
+        if self._listener is not None and (error := sys.exc_info()[1]) is not None:
+            self._listener.before_cleanup(error)
+        return teardown(*args, **kwargs)
 
     def _on_main_thread(self, hook: Callable[..., Any], instance: Any, args: Any, kwargs: Any) -> Any:
         error = args[1] if len(args) == 3 else None

@@ -6,12 +6,19 @@ import ast
 import itertools
 import linecache
 from types import FrameType
-from typing import NamedTuple
+from typing import Iterator, NamedTuple
 
 from ..state.faults import unless_it_fails
 from .stack import Site
 
 _OPERATIONS = (ast.Call, ast.BinOp, ast.Compare, ast.Subscript)
+_SCOPES: dict[str, type[ast.expr]] = {  # by the name of their code
+    "<lambda>": ast.Lambda,
+    "<listcomp>": ast.ListComp,
+    "<setcomp>": ast.SetComp,
+    "<dictcomp>": ast.DictComp,
+    "<genexpr>": ast.GeneratorExp,
+}
 
 
 class Span(NamedTuple):
@@ -55,21 +62,42 @@ class Running(NamedTuple):
 
 
 def running_at(place: Place) -> Running:
-    statements = enclosing_statements(place)
-    if not statements:
-        return Running([], None)
-    statement = statements[-1]
-    parts = (ast.expr, ast.withitem)
-    expressions: list[ast.AST] = [child for child in ast.iter_child_nodes(statement) if isinstance(child, parts)]
-    if isinstance(statement, (ast.Assign, ast.AnnAssign)):  # a name that is about to be bound still has its old value
-        targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
-        expressions = [part for part in expressions if part not in targets or isinstance(part, ast.Subscript)]
-    elif isinstance(statement, ast.For):
-        expressions = [statement.iter]
-    operations = [node for part in expressions for node in ast.walk(part) if isinstance(node, _OPERATIONS)]
-    if (span := _span_of(place)) is not None:
+    statements, span = enclosing_statements(place), _span_of(place)
+    expressions = _evaluated_in(statements[-1]) if statements else []
+    if scope := _SCOPES.get(place.frame.f_code.co_name):
+        candidates = (node for part in expressions for node in ast.walk(part) if isinstance(node, scope))
+        own = [node for node in candidates if _spans(node, place.line) and (span is None or _encloses(node, span))]
+        expressions = list(ast.iter_child_nodes(own[-1])) if own and (span or len(own) == 1) else []
+    operations = [node for part in expressions for node in _in_this_scope(part) if isinstance(node, _OPERATIONS)]
+    if span is not None:
         operations = [node for node in operations if _is_at(node, span)]
     return Running(expressions, operations[0] if len(operations) == 1 else None)
+
+
+def _evaluated_in(statement: ast.stmt) -> list[ast.AST]:
+    """Without the names that it is about to bind, which still have their old values."""
+    if isinstance(statement, ast.For):
+        return [statement.iter]
+    parts = [child for child in ast.iter_child_nodes(statement) if isinstance(child, (ast.expr, ast.withitem))]
+    if not isinstance(statement, (ast.Assign, ast.AnnAssign)):
+        return list(parts)
+    targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+    return [part for part in parts if part not in targets or isinstance(part, ast.Subscript)]
+
+
+def has_its_own_names(node: ast.AST) -> bool:
+    return type(node) in _SCOPES.values()
+
+
+def _in_this_scope(node: ast.AST) -> Iterator[ast.AST]:
+    if not has_its_own_names(node):
+        yield node
+        for child in ast.iter_child_nodes(node):
+            yield from _in_this_scope(child)
+
+
+def _encloses(node: ast.expr, span: Span) -> bool:
+    return (node.lineno, node.col_offset) <= span.start and span.end <= (node.end_lineno or 0, node.end_col_offset or 0)
 
 
 def _is_at(node: ast.expr, span: Span) -> bool:

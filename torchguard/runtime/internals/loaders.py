@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 from types import FrameType
 from typing import Any, Iterable, NamedTuple
 
@@ -12,6 +13,7 @@ from .names import private
 ITERATOR = private("torch.utils.data.dataloader._BaseDataLoaderIter", (1, 5))
 DRAW_INDICES = "_next_index"  # a method of the iterator
 FETCHER = private("torch.utils.data._utils.fetch._MapDatasetFetcher", (1, 5))
+_ANY_FETCHER = private("torch.utils.data._utils.fetch._BaseDatasetFetcher", (1, 5))
 WORKER_ERROR = private("torch._utils.ExceptionWrapper", (1, 5))  # carries an error out of a worker, as `exc_msg`
 _COLLATING = private("torch.utils.data._utils.collate", (1, 5))
 
@@ -66,6 +68,31 @@ def fetch_underway(frames: Iterable[FrameType]) -> tuple[LoaderFacts, Any] | Non
             facts = LoaderFacts(fetcher.dataset, fetcher.collate_fn, makes_batches=fetcher.auto_collation)
             return facts, frame.f_locals.get("possibly_batched_index")
     return None
+
+
+def fetch_in(frames: Iterable[FrameType]) -> FrameType | None:
+    """The frame that loads and collates a batch, of a dataset of either kind."""
+    fetches = (frame for frame in frames if frame.f_code.co_name == "fetch")
+    return next((frame for frame in fetches if issubclass(type(frame.f_locals.get("self")), _ANY_FETCHER)), None)
+
+
+class Collation(NamedTuple):
+    facts: LoaderFacts
+    indices: Any
+    samples: list[Any]
+
+
+def collation_in(steps: Iterable[tuple[FrameType, int]]) -> Collation | None:
+    """Given the frames and the lines of a traceback: the batch, if its collate function has failed."""
+    lines = dict(steps)
+    frame = fetch_in(lines)
+    if frame is None or "collate_fn" not in linecache.getline(frame.f_code.co_filename, lines[frame]):
+        return None
+    fetcher, indices, data = (frame.f_locals[name] for name in ("self", "possibly_batched_index", "data"))
+    if not fetcher.auto_collation or type(data) is not list:
+        return None
+    facts = LoaderFacts(fetcher.dataset, fetcher.collate_fn, True, is_map_style=isinstance(fetcher, FETCHER))
+    return Collation(facts, indices, list(data))
 
 
 def is_torchs_collate(collate: Any) -> bool:

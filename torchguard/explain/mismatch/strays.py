@@ -1,0 +1,116 @@
+"""Tensors and layers that a module holds without having registered them, so that `to` leaves them behind."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from typing import Any, Iterator, NamedTuple, Sequence
+
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from ...runtime import internals, variables
+from ...runtime.batches import Attribute, Path, literal, spelled
+from ..model_tree import ModelTree, buffers_of, parameters_of
+from ..operands import Operand
+from .kinds import Mismatch
+
+_DEEPEST = 3
+_MOST_ITEMS = 1000
+
+
+class Stray(NamedTuple):
+    owner: Module
+    path: Path  # from the owner
+    value: Tensor | Module
+    container: type | None
+
+    def name(self, tree: ModelTree) -> str:
+        return tree.name_of(self.owner) + spelled(self.path)
+
+    def tensors(self) -> list[Tensor]:
+        return registered_in(self.value) if isinstance(self.value, Module) else [self.value]
+
+    def holds(self, tensor: Tensor) -> bool:
+        base = internals.tensors.view_base(tensor)
+        return any(own is tensor or own is base for own in self.tensors())
+
+
+def strays_of(tree: ModelTree) -> list[Stray]:
+    """A model may list layers that it has registered too, and those are no strays."""
+    found = [
+        stray
+        for module, _ in tree.members.values()
+        for name, value in list(variables.attributes_of(module).items())
+        if name not in internals.modules.REGISTRIES
+        for stray in _within(module, (Attribute(name),), value, None)
+    ]
+    members = tree.members.values()
+    registered = {id(module) for module, path in members if path[1:]}
+    registered |= {id(tensor) for module, _ in members for tensor in (*parameters_of(module), *buffers_of(module))}
+    return [stray for stray in found if id(stray.value) not in registered and not _is_above(stray)]
+
+
+def _within(owner: Module, path: Path, value: Any, container: type | None) -> Iterator[Stray]:
+    if issubclass(type(value), Tensor) or (container and issubclass(type(value), Module)):
+        yield Stray(owner, path, value, container)
+    elif type(value) in (list, tuple, dict, collections.OrderedDict) and len(path) < _DEEPEST:
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        for key, item in itertools.islice(items, _MOST_ITEMS):
+            yield from _within(owner, (*path, key), item, type(value)) if type(key) in (int, str) else ()
+
+
+def _is_above(stray: Stray) -> bool:
+    """A layer keeps its parent in a list so as not to register it."""
+    return isinstance(stray.value, Module) and id(stray.owner) in ModelTree([stray.value]).members
+
+
+def registered_in(model: Module) -> list[Tensor]:
+    members = ModelTree([model]).members.values()
+    return [tensor for module, _ in members for tensor in (*parameters_of(module), *buffers_of(module))]
+
+
+def left_behind(
+    strays: Sequence[Stray], operands: Sequence[Operand], kinds: set[Mismatch], tree: ModelTree
+) -> Iterator[str]:
+    """Those that are the odd ones out, beside both the other operands and the model that holds them."""
+    for kind in kinds - {Mismatch.SHAPE}:
+        relevant = [operand for operand in operands if _trait(operand.tensor, kind) is not None]
+        for trait in dict.fromkeys(_trait(operand.tensor, kind) for operand in relevant):
+            odd = [each.tensor for each in relevant if each.is_used_as_it_is and _trait(each.tensor, kind) == trait]
+            others = {_trait(operand.tensor, kind) for operand in relevant} - {trait}
+            holders = [next((stray for stray in strays if stray.holds(tensor)), None) for tensor in odd]
+            accused = [stray for stray in holders if stray and _has_moved_on(stray, trait, others, kind, tree)]
+            if len(accused) == len(odd):  # or else the fault may be another tensor's
+                yield from (_advice(stray, trait, kind, tree) for stray in accused)
+
+
+def _trait(tensor: Tensor, kind: Mismatch) -> str | None:
+    """None for a tensor that goes with any other, or that `to` would not convert."""
+    if kind is Mismatch.DTYPE:
+        return str(tensor.dtype).rpartition(".")[2] if tensor.is_floating_point() and tensor.dim() else None
+    return None if tensor.device.type == "cpu" and not tensor.dim() else str(tensor.device)
+
+
+def _has_moved_on(stray: Stray, trait: str | None, others: set[str | None], kind: Mismatch, tree: ModelTree) -> bool:
+    """Whether the rest of the model is where the other operands are."""
+    registered = registered_in(stray.owner) or registered_in(tree.model_of(stray.owner))
+    traits = {_trait(tensor, kind) for tensor in registered} - {None}
+    return trait not in traits and bool(traits & others) if traits else trait == "cpu" and bool(others)
+
+
+def _advice(stray: Stray, trait: str | None, kind: Mismatch, tree: ModelTree) -> str:
+    stayed = f"so it stayed {'on ' if kind is Mismatch.DEVICE else ''}{trait} when the model was "
+    stayed += "moved." if kind is Mismatch.DEVICE else "converted."
+    name, attribute = stray.name(tree), str(stray.path[0])
+    if stray.container is None:
+        remedy = f"Use self.register_buffer({literal(attribute)}, ...)"
+        if isinstance(stray.value, Tensor) and stray.value.requires_grad:
+            remedy = "Make it an nn.Parameter, and call no .to() on that"
+        return f"{name} is a plain attribute, {stayed} {remedy}."
+    fact = f"{name} is in a plain {stray.container.__name__}, {stayed}"
+    if not isinstance(stray.value, (Module, Parameter)):
+        return f"{fact} Register each such tensor with register_buffer."
+    holder = "Module" if isinstance(stray.value, Module) else "Parameter"
+    holder += "Dict" if issubclass(stray.container, dict) else "List"
+    return f"{fact} model.parameters() and state_dict() miss it too. Make self.{attribute} an nn.{holder}."
