@@ -10,6 +10,7 @@ import collections
 import functools
 import sys
 import threading
+import traceback
 from contextvars import ContextVar
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Callable, Sequence, Tuple
@@ -17,14 +18,14 @@ from typing import TYPE_CHECKING, Any, Callable, Sequence, Tuple
 import torch
 from torch.utils.data import DataLoader
 
-from ...errors import InvalidInputError
+from ...errors import GuardError, InvalidInputError
 from ...explain import notes
 from ...explain.finding import Finding
 from ...explain.text import Fact
 from ...runtime import device, internals, stack
 from ...runtime.patching import Patches
 from ...state import policy
-from ...state.faults import attempt
+from ...state.faults import attempt, is_interruption
 from ...state.policy import Policy
 from ..instrument import Instrument
 from . import loading
@@ -75,6 +76,9 @@ class Samples(Instrument):
         frames = list(stack.frames()) if finding.origin.is_whole else []
         finding.samples, facts = self._name(lambda: failure.of_finding(finding, values), frames)
         finding.facts += facts
+
+    def explain_error(self, error: BaseException) -> str | None:
+        return _about_collating(error)
 
     def holding(
         self, tensor: torch.Tensor, frames: Sequence[FrameType], among: torch.Tensor | None, whole_rows: bool = False
@@ -197,14 +201,31 @@ def _fetch(fetch: Callable[..., Any], fetcher: Any, args: Any, kwargs: Any) -> A
         raise
 
 
+def _about_collating(error: BaseException) -> str | None:
+    if is_unwatched.get() or not isinstance(error, Exception) or isinstance(error, GuardError):
+        return None
+    collation = internals.loaders.collation_in(traceback.walk_tb(error.__traceback__))
+    if collation is None or is_interruption(error):
+        return None
+    from . import collating
+
+    verdict = collating.about(collation, error)
+    if verdict is None:
+        return None
+    notes.name_samples(error, verdict.samples)
+    return verdict.text
+
+
 def _send_error(initialize: Callable[..., None], sent: Any, args: Any, kwargs: Any) -> None:
     """A worker sends an error as its type and its traceback's text."""
-    initialize(*args, **kwargs)
     error = sys.exc_info()[1]
-    if isinstance(error, InvalidInputError):
-        sent.torchguard_samples = error.samples
-    if error is not None and sys.version_info < (3, 11):  # from then on, that text has the notes
-        sent.exc_msg += "".join(f"{note}\n" for note in notes.own_notes(error))
+    if error is not None and (note := attempt(lambda: _about_collating(error))):
+        notes.add_note(error, notes.PREFIX + note)
+    initialize(*args, **kwargs)
+    if error is not None and (samples := notes.samples_named_in(error)):
+        sent.torchguard_samples = samples
+    if error is not None:  # from Python 3.11, that text has the notes already
+        sent.exc_msg += "".join(f"{note}\n" for note in notes.own_notes(error) if note not in sent.exc_msg)
 
 
 def _receive_error(raise_it: Callable[[], None], sent: Any, args: Any, kwargs: Any) -> None:
@@ -212,4 +233,7 @@ def _receive_error(raise_it: Callable[[], None], sent: Any, args: Any, kwargs: A
         raise_it()
     except InvalidInputError as error:
         error.samples = getattr(sent, "torchguard_samples", ())
+        raise
+    except Exception as error:
+        notes.name_samples(error, getattr(sent, "torchguard_samples", ()))
         raise

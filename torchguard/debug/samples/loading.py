@@ -56,3 +56,5 @@ def name_the_index(error: Exception, dataset: Any) -> None:
         notes.add_note(error, f"{notes.PREFIX}this happened in dataset[{index!r}], while it was being loaded.")
         if isinstance(error, (InvalidInputError, NonFiniteError)):
             error.samples = (index,)
+        else:
+            notes.name_samples(error, [index])

@@ -88,19 +88,19 @@ def class_and_length(dataset: Any) -> str:
 def _spelled(dataset: Any, culprit: Culprit) -> str:
     index, sighting = underlying(dataset, culprit.index), culprit.sighting
     remarks = [f"length {sighting.length:,}"] if sighting.length else []
-    remarks += _name_in_words(sighting.name or file_of(below_subsets(dataset), index))
+    remarks += name_in_words(sighting.name or file_of(below_subsets(dataset), index))
     place = f"dataset[{index!r}]{spelled(sighting.path)}{list(sighting.position) or ''}"
     return f"{place} ({', '.join(remarks)})" if remarks else place
 
 
 def with_name(facts: LoaderFacts, number: Any, name: tuple[str, Any] | None) -> str:
     """`number` is an index in the dataset below any Subsets, or a position in an iterable one."""
-    remarks = _name_in_words(name or file_of(below_subsets(facts.dataset), number))
+    remarks = name_in_words(name or file_of(below_subsets(facts.dataset), number))
     sample = f"dataset[{number!r}]" if facts.is_map_style else f"number {number}"
     return sample + "".join(f" ({remark})" for remark in remarks)
 
 
-def _name_in_words(name: tuple[str, Any] | None) -> list[str]:
+def name_in_words(name: tuple[str, Any] | None) -> list[str]:
     return [] if name is None else [f"{name[0]} {literal(name[1])[:_LONGEST_NAME]}"]
 
 
@@ -131,5 +131,5 @@ def _place_in(batch: Batch, source: Source, where: str) -> str:
     place = f"batch{spelled(field.path)}{list(position) or ''}"
     if not (batch.loader_pass.is_torchs_collate and batch.loader_pass.settings.makes_batches and position):
         return f"{place}, in {where}" if field.address else where  # one without an address was joined from several
-    name = "".join(f" ({remark})" for remark in _name_in_words(name_of_row(batch, position[0])))
+    name = "".join(f" ({remark})" for remark in name_in_words(name_of_row(batch, position[0])))
     return f"row {position[0]}{name} of {where}, at {place}"

@@ -33,7 +33,7 @@ class Pass:
         self.dataset_id, self.is_a_subset = id(facts.dataset), issubclass(type(facts.dataset), Subset)
         self.dataset_class = type(facts.dataset).__name__
         self.is_torchs_collate = internals.loaders.is_torchs_collate(facts.collate)
-        self.is_in_torchs_order = self.is_torchs_collate and not _fetches_whole_batches(facts.dataset)
+        self.is_in_torchs_order = is_in_torchs_order(facts)
         self.iterator: Reference = weakref.ref(iterator)
         self.loader: Reference = lambda: None
         self._parts = [_weak(part) for part in (facts.dataset, facts.collate, facts.worker_init)]
@@ -67,6 +67,11 @@ def _weak(value: Any) -> Reference:
     if not isinstance(reference, weakref.ref):
         return lambda: _GONE
     return lambda: _GONE if (found := reference()) is None else found
+
+
+def is_in_torchs_order(facts: LoaderFacts) -> bool:
+    """Whether row i of a batch is the i-th sample that was asked for."""
+    return internals.loaders.is_torchs_collate(facts.collate) and not _fetches_whole_batches(facts.dataset)
 
 
 def _fetches_whole_batches(dataset: Any) -> bool:

@@ -1,0 +1,166 @@
+"""A batch that cannot be collated, and the samples that differ from the others."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import numbers
+import re
+from collections.abc import Mapping
+from typing import Any, Dict, NamedTuple, Sequence
+
+import torch
+
+from ...explain import notes
+from ...explain.text import compose, dtype_name, first_line, listing
+from ...runtime import internals
+from ...runtime.batches import Path, spelled
+from ...runtime.internals.loaders import Collation
+from ...state.faults import unless_it_fails
+from . import naming
+from .blame import samples_of
+from .loading import below_subsets, underlying
+from .memory import plain_copy
+from .parts import copy_of, own_name
+from .passes import is_in_torchs_order
+from .reloading import Loads, in_bounded_time
+
+HEADLINE = "this batch could not be collated"
+
+_MOST_PARTS = 200  # of one sample
+_MOST_SAMPLES = 3
+_MOST_DIFFERENCES = 2
+_COMPANIONS = 2  # the sound samples beside which a suspect is tried
+_MISSING = "is missing"
+_UNEQUAL_SIZES = re.compile(r"equal size|Sizes of tensors must|not resizable|sequence of length|inhomogeneous shape")
+
+Form = Dict[Path, str]  # for each part of a sample, in words that follow its name
+
+
+class Verdict(NamedTuple):
+    text: str
+    samples: tuple[Any, ...] = ()
+
+
+def about(collation: Collation, error: BaseException) -> Verdict | None:
+    if len(collation.samples) < 2 or notes.has_said(error, HEADLINE):
+        return None
+    owners = (collation.facts.dataset, collation.facts.collate)
+    return in_bounded_time(owners, lambda loads: _Inquiry(collation, error, loads).verdict())
+
+
+class _Inquiry:
+    def __init__(self, collation: Collation, error: BaseException, loads: Loads) -> None:
+        self._facts, self._error, self._loads = collation.facts, error, loads
+        self._asked, self._samples = plain_copy(collation.indices), collation.samples
+        self._indices: Sequence[Any] | None = None  # of each of the samples
+        if self._facts.is_map_style and self._asked is not None:
+            indices, requests = samples_of(self._asked, self._facts)
+            if is_in_torchs_order(self._facts):
+                self._indices = indices
+            else:  # the collate function may have sorted the list, and changed the samples
+                self._load_again(indices, requests)
+        self._forms = [_form_of(sample, "cast" in first_line(error)) for sample in self._samples]
+
+    def _load_again(self, indices: Sequence[Any], requests: Sequence[Any]) -> None:
+        results = self._loads(self._facts, list, requests)
+        if len(results) == len(indices) and all(type(result) is list and len(result) == 1 for result in results):
+            self._samples, self._indices = [result[0] for result in results], indices
+
+    def verdict(self) -> Verdict | None:
+        usual = _usual_parts(self._forms)
+        differences = [_differences(form, usual) for form in self._forms]
+        sound = [at for at, found in enumerate(differences) if not found][:_COMPANIONS]
+        if sound and self._can_be_collated(sound):
+            suspects = (at for at, found in enumerate(differences) if found and self._loads.seconds_left())
+            guilty = [at for at in suspects if not self._can_be_collated([*sound, at])]
+            if guilty and self._can_be_collated([at for at in range(len(self._samples)) if at not in guilty]):
+                return self._accuse({at: differences[at] for at in guilty}, usual)
+        return self._about_variety(usual)
+
+    def _can_be_collated(self, positions: Sequence[int]) -> bool:
+        batch = [copy_of(self._samples[at]) for at in sorted(positions)]
+        return not isinstance(unless_it_fails(lambda: self._facts.collate(batch)), Exception)
+
+    def _accuse(self, guilty: dict[int, list[Path]], usual: Form) -> Verdict:
+        facts = []
+        for at, paths in itertools.islice(guilty.items(), _MOST_SAMPLES):
+            found = [
+                f"{_part(path)} {self._forms[at].get(path, _MISSING)}, and in most it {usual[path]}"
+                for path in paths[:_MOST_DIFFERENCES]
+            ]
+            facts.append(("sample", f"{self._name(at)}: {'; '.join(found)}"))
+        if len(guilty) > _MOST_SAMPLES:
+            facts.append(("sample", f"and {len(guilty) - _MOST_SAMPLES:,} more"))
+        named = () if self._indices is None else tuple(self._number(at) for at in guilty)
+        proof = f"The batch can be collated without {'it' if len(guilty) == 1 else 'them'}."
+        return Verdict(compose(HEADLINE, facts, self._about_the_dataset(), proof), named)
+
+    def _about_variety(self, usual: Form) -> Verdict | None:
+        """Where there is no usual form, no sample is wrong."""
+        path = next((path for path in _paths_in(self._forms) if path not in usual), None)
+        is_about_sizes = _UNEQUAL_SIZES.search(first_line(self._error))
+        if path is None or not (is_about_sizes or internals.loaders.is_torchs_collate(self._facts.collate)):
+            return None
+        first_of_each = {form.get(path, _MISSING): at for at, form in reversed(list(enumerate(self._forms)))}
+        shown = sorted(first_of_each.items(), key=lambda pair: pair[1])[:_MOST_SAMPLES]
+        fact = f"{_part(path)} {listing([f'{form} in {self._name(at)}' for form, at in shown])}"
+        advice = "Make them alike: resize or pad them in the dataset, or in a collate_fn."
+        return Verdict(compose(HEADLINE, [("samples", f"differ: {fact}")], self._about_the_dataset(), advice))
+
+    def _number(self, at: int) -> Any:
+        return at if self._indices is None else underlying(self._facts.dataset, self._indices[at])
+
+    def _name(self, at: int) -> str:
+        name = own_name(self._samples[at])
+        if self._indices is not None:
+            return naming.with_name(self._facts, self._number(at), name)
+        return f"item {at} of the batch" + "".join(f" ({remark})" for remark in naming.name_in_words(name))
+
+    def _about_the_dataset(self) -> list[tuple[str, str]]:
+        dataset = self._facts.dataset
+        if not self._facts.is_map_style:
+            return [("dataset", type(below_subsets(dataset)).__name__)]
+        is_unnumbered = self._indices is None and self._asked is not None
+        batch = [("batch", f"it has {naming.all_of(dataset, self._asked)}")] if is_unnumbered else []
+        return [*batch, ("dataset", naming.describe_dataset(dataset))]
+
+
+def _part(path: Path) -> str:
+    return f"sample{spelled(path)}" if path else "the sample"
+
+
+def _form_of(sample: Any, with_dtypes: bool) -> Form:
+    form: Form = {}
+    waiting: list[tuple[Path, Any]] = [((), sample)]
+    for path, value in itertools.islice(waiting, _MOST_PARTS):
+        if isinstance(value, torch.Tensor) or type(value).__name__ in ("ndarray", "memmap"):
+            form[path] = f"is {dtype_name(value)}{list(value.shape)}" if with_dtypes else f"is {list(value.shape)}"
+        elif isinstance(value, Mapping):
+            form[path] = "is a mapping"
+            waiting += [((*path, key), item) for key, item in value.items()]
+        elif isinstance(value, (list, tuple)):
+            form[path] = f"has {len(value):,} {'item' if len(value) == 1 else 'items'}"
+            is_a_sequence = all(isinstance(item, numbers.Number) for item in value)
+            waiting += [] if is_a_sequence else [((*path, at), item) for at, item in enumerate(value)]
+        else:
+            kind = "number" if isinstance(value, numbers.Number) else type(value).__name__
+            form[path] = "is None" if value is None else f"is a {kind}"
+    return form
+
+
+def _paths_in(forms: Sequence[Form]) -> list[Path]:
+    return sorted(dict.fromkeys(path for form in forms for path in form), key=len)
+
+
+def _usual_parts(forms: Sequence[Form]) -> Form:
+    """Those that more than half of the samples agree on."""
+    counts = {path: collections.Counter(form.get(path, _MISSING) for form in forms) for path in _paths_in(forms)}
+    commonest = {path: count.most_common(1)[0] for path, count in counts.items()}
+    return {path: form for path, (form, count) in commonest.items() if 2 * count > len(forms)}
+
+
+def _differences(form: Form, usual: Form) -> list[Path]:
+    """Without those that lie within another."""
+    found = [path for path, expected in usual.items() if form.get(path, _MISSING) != expected]
+    return [path for path in found if not any(path[:depth] in found for depth in range(len(path)))]
