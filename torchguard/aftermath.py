@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from typing import Callable, Optional
+from typing import Callable, Optional, Protocol
 
 from .checks.postmortem import postmortem
 from .debug import INSTRUMENTS, SAMPLES, memory
@@ -28,6 +28,19 @@ EXPLAINERS: list[Explainer] = [
     *(instrument.explain_error for instrument in INSTRUMENTS),
     kernel_errors.general_advice,  # last, since it speaks only if no other has
 ]
+
+
+class Witness(Protocol):
+    """It hears of a failure once the explainers have spoken, as the report file does."""
+
+    def saw_uncaught(self, error: BaseException) -> None:
+        """In any thread, or in a notebook."""
+
+    def saw_unraised(self, error: BaseException) -> None:
+        """A kernel's failure that came to light only at an abort or at exit."""
+
+
+witnesses: list[Witness] = []
 
 
 def listen() -> None:
@@ -77,6 +90,8 @@ class _Listener:
 
     def before_traceback(self, error: BaseException) -> None:
         explain(error)
+        for witness in witnesses:
+            attempt(functools.partial(witness.saw_uncaught, error), "writing the report")
 
     def after_traceback(self, error: BaseException, had_notes: bool) -> None:
         links = list(notes.chain_of(error))
@@ -91,12 +106,20 @@ class _Listener:
     def at_abort(self) -> None:
         with policy.own_work():
             attempt(postmortem.examine_at_abort)
-        _say_what_was_never_shown()
+        _say_the_last_words()
 
     def at_exit(self) -> None:
         with policy.own_work():
             attempt(postmortem.examine_at_exit)
-        _say_what_was_never_shown()
+        _say_the_last_words()
+
+
+def _say_the_last_words() -> None:
+    error = postmortem.known_failure()
+    _say_what_was_never_shown()
+    if error is not None:
+        for witness in witnesses:
+            attempt(functools.partial(witness.saw_unraised, error), "writing the report")
 
 
 def _say_what_was_never_shown() -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from typing import Iterable
+from typing import Any, Iterable
 
 import torch
 
@@ -29,6 +29,7 @@ class Postmortem:
         self._of_lost_context: str | None = None
         self._of_silent_pass: str | None = None  # the first
         self._shown: set[str] = set()
+        self._samples: dict[str, tuple[Any, ...]] = {}  # by explanation
 
     def arm(self) -> None:
         """Called before each record that nothing waits for. It stays armed, since a CUDA graph goes on recording."""
@@ -48,12 +49,13 @@ class Postmortem:
                 return None
             self._blame_a_record()
         self._of_lost_context = self._of_lost_context or _logged(kernel_errors.all_records_valid(raw))
+        notes.name_samples(error, self._samples.get(self._of_lost_context, ()))
         return self._of_lost_context
 
     def kernel_error(self, error: BaseException) -> KernelError | None:
         """The error to raise in place of a raw one, if the records explain it."""
         text = attempt(lambda: self.explain_error(error)) if kernel_errors.is_raw(error) else None
-        return KernelError(text) if text else None
+        return self._error(text) if text else None
 
     def earlier_error(self, op: str, error: BaseException, gpu: torch.device = device.CURRENT) -> KernelError:
         """For an error that the guard met before or during `op`."""
@@ -61,8 +63,17 @@ class Postmortem:
 
     def silent_pass(self, finding: Finding) -> KernelError:
         text = _logged(kernel_errors.bad_record(finding, dead=False))
-        self._of_silent_pass = self._of_silent_pass or text
-        return KernelError(text)
+        if self._of_silent_pass is None:
+            self._of_silent_pass, self._samples[text] = text, finding.samples
+        error = KernelError(text)
+        notes.name_samples(error, finding.samples)
+        return error
+
+    def known_failure(self) -> KernelError | None:
+        """The one that lost the context, or else a silent pass of which the program has not been told."""
+        unshown = None if self._of_silent_pass in self._shown else self._of_silent_pass
+        text = self._of_lost_context or unshown
+        return None if text is None else self._error(text)
 
     def examine_at_abort(self) -> None:
         """On the aborting thread, where a CUDA call could hang. A bad record that has arrived is proof enough."""
@@ -85,6 +96,11 @@ class Postmortem:
         self._shown.update(unshown)
         return unshown
 
+    def _error(self, text: str) -> KernelError:
+        error = KernelError(text)
+        notes.name_samples(error, self._samples.get(text, ()))
+        return error
+
     def _explanations(self) -> list[str]:
         return [text for text in (self._of_silent_pass, self._of_lost_context) if text]
 
@@ -93,7 +109,8 @@ class Postmortem:
         if self._of_lost_context is None:
             finding = next(filter(None, map(records.finding_in, recorder.slots())), None)
             if finding is not None:
-                self._of_lost_context = _logged(kernel_errors.bad_record(finding, dead=True))
+                text = _logged(kernel_errors.bad_record(finding, dead=True))
+                self._of_lost_context, self._samples[text] = text, finding.samples
 
 
 def _logged(text: str) -> str:

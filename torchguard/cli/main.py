@@ -5,11 +5,12 @@ from __future__ import annotations
 import argparse
 import os
 import sys
+import tempfile
 from typing import Sequence
 
 from ..state.flags import RunOptions
 from ..version import __version__
-from . import reporting, run
+from . import run
 from .output import say
 
 
@@ -66,7 +67,7 @@ def _run(options: argparse.Namespace) -> int:
     if command is None:
         return _refuse(f"there is no script called {target[0]!r}, and no such command")
     report_file = None if options.report_file is None else os.path.abspath(options.report_file)
-    if report_file and (problem := reporting.problem_with(report_file)):
+    if report_file and (problem := _problem_with(report_file)):
         return _refuse(f"cannot write the report to {options.report_file!r}: {problem}")
     skip = [name.strip() for names in options.skip for name in names.split(",") if name.strip()]
     if skip:
@@ -104,3 +105,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     from .doctor import doctor
 
     return doctor(as_json=options.json, timeout=options.timeout, verifies=options.verify)
+
+
+def _problem_with(path: str) -> str | None:
+    """Why no report could be written there."""
+    if os.path.isdir(path):
+        return "it is a folder"
+    try:
+        with tempfile.TemporaryFile(dir=os.path.dirname(path)):
+            return None
+    except OSError as error:
+        return error.strerror

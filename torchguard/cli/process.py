@@ -10,7 +10,7 @@ from typing import Any
 from .. import api, debug
 from ..state.flags import flags
 from ..state.policy import Policy
-from .reporting import report_at_the_end
+from .reporting import Reporter
 
 
 def guard_this_process() -> None:
@@ -18,7 +18,7 @@ def guard_this_process() -> None:
         return
     api.enable()
     for report in flags.reports:
-        report_at_the_end(report, flags.run)
+        Reporter(report, flags.run).start()
     if flags.locate:
         _locate_in_new_threads_too()
 

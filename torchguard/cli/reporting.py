@@ -1,71 +1,85 @@
-"""`--report` and `--report-file`: at exit, or when a scheduler ends the process."""
+"""`--report` and `--report-file`: at the start, at a failure, at exit, and when a scheduler ends the process."""
 
 from __future__ import annotations
 
 import atexit
-import json
 import os
 import sys
-import tempfile
 import threading
 
+from .. import aftermath
+from ..explain import notes
 from ..state.flags import RunOptions
 from ..state.report import Report
-from . import termination
+from . import outcome, report_file, termination
+from .outcome import FINISHED, RUNNING, TERMINATED, Outcome, Outcomes
+from .versions import Versions
 
 
-def problem_with(path: str) -> str | None:
-    """Why no report could be written there."""
-    if os.path.isdir(path):
-        return "it is a folder"
-    try:
-        with tempfile.TemporaryFile(dir=os.path.dirname(path)):
-            return None
-    except OSError as error:
-        return error.strerror
+class Reporter:
+    def __init__(self, report: Report, options: RunOptions) -> None:
+        self._report, self._options = report, options
+        self._process = os.getpid()
+        self._is_first = self._process == options.first_process
+        self._rank = report_file.Rank()
+        self._outcomes, self._versions = Outcomes(), Versions()
+        self._paths: set[str] = set()  # a process may get its rank after it has written, and no file may stay "running"
+        self._lock = threading.RLock()  # the exit and a SIGTERM may coincide
+        self._has_ended = False
 
+    def start(self) -> None:
+        termination.before_sigterm(lambda: self._end(TERMINATED))
+        atexit.register(self._at_exit)
+        if self._options.report_file:
+            aftermath.witnesses.append(self)
+            self._outcomes.watch_exits()
+            self._versions.watch_for_the_card(then=self._update)
+            self._update()
 
-def report_at_the_end(report: Report, options: RunOptions) -> None:
-    process, once = os.getpid(), threading.Lock()
+    def saw_uncaught(self, error: BaseException) -> None:
+        """At once, since a failed job may hang until it is killed."""
+        if error is outcome.uncaught_error():
+            self._update()
 
-    def deliver() -> None:
-        if os.getpid() == process:
-            with once:  # the exit and a SIGTERM may coincide
-                _deliver(report, options)
+    def saw_unraised(self, error: BaseException) -> None:
+        self._outcomes.of_a_kernel = self._outcomes.of_a_kernel or outcome.failed_with(error)
+        self._update()
 
-    termination.before_sigterm(deliver)
-    atexit.register(deliver)
+    def _update(self) -> None:
+        if os.getpid() == self._process:
+            with self._lock:
+                if not self._has_ended:
+                    self._write(self._outcomes.known() or RUNNING)
 
+    def _at_exit(self) -> None:
+        error = outcome.uncaught_error() if self._options.report_file else None
+        if error is not None and not notes.own_notes(error):  # the program may have replaced our hook
+            aftermath.explain(error)
+        self._end(FINISHED)
 
-def _deliver(report: Report, options: RunOptions) -> None:
-    counts, is_first = report.as_dict(), os.getpid() == options.first_process
-    is_of_note = is_first or any(counts[name] for name in ("checks", "errors", "fallbacks", "unchecked"))
-    rank = _rank()
-    if options.report_file and (is_of_note or rank is not None):
-        label = f".rank{rank}" if rank is not None else "" if is_first else f".process{os.getpid()}"
-        stem, extension = os.path.splitext(options.report_file)
-        _write(f"{stem}{label}{extension}", {**counts, "rank": rank})
-    if options.report and is_of_note:  # after the file, because a full pipe would block it
-        whose = f"process {os.getpid()}" if rank is None else f"rank {rank}"
-        print(f"\ntorchguard report, {whose}\n{report}", file=sys.stderr, flush=True)
+    def _end(self, unless_known: Outcome) -> None:
+        if os.getpid() != self._process:
+            return
+        with self._lock:
+            self._write(self._outcomes.known() or unless_known)
+            self._has_ended = True
+            if self._options.report and self._is_of_note():  # after the file, because a full pipe would block it
+                rank = self._rank.now()
+                whose = f"process {self._process}" if rank is None else f"rank {rank}"
+                print(f"\ntorchguard report, {whose}\n{self._report}", file=sys.stderr, flush=True)
 
+    def _is_of_note(self) -> bool:
+        report = self._report
+        return self._is_first or any((report.checks, report.errors, report.fallbacks, report.unchecked))
 
-def _rank() -> int | None:
-    from ..runtime import job
-
-    if ranks := job.rank_and_size():
-        return ranks[0]
-    is_a_worker = job.is_a_helper_process()  # it inherits RANK, and must not overwrite that rank's file
-    return int(os.environ["RANK"]) if os.environ.get("RANK", "").isdigit() and not is_a_worker else None
-
-
-def _write(path: str, content: dict[str, object]) -> None:
-    partial = f"{path}.{os.getpid()}.partial"
-    try:
-        with open(partial, "w", encoding="utf-8") as file:
-            json.dump(content, file, indent=2)
-        os.replace(partial, path)
-    except OSError as error:
-        print(f"torchguard: cannot write the report to {path}: {error.strerror}", file=sys.stderr)
-        if os.path.exists(partial):
-            os.remove(partial)
+    def _write(self, state: Outcome) -> None:
+        if not self._options.report_file:
+            return
+        rank = self._rank.now()
+        if rank is None and not self._is_first:
+            self._paths.clear()  # it has turned out to be a rank's helper
+        if rank is not None or self._is_first or (state is not RUNNING and self._is_of_note()):
+            self._paths.add(report_file.path_for(self._options.report_file, rank, self._is_first))
+        content = {**self._report.as_dict(), "rank": rank, "outcome": state.name, "failure": state.failure}
+        for path in self._paths:
+            report_file.write(path, {**content, "versions": self._versions.as_dict()})

@@ -12,6 +12,8 @@ if BUILD.backend is not Backend.CPU:
     sync_debug_mode = private("torch._C._cuda_get_sync_debug_mode", (1, 10)) or never
     set_cudnn_enabled = private("torch._C._set_cudnn_enabled", (1, 5))  # the public switch resets other flags too
 
+when_started = private("torch.cuda._lazy_call", (1, 5))  # it calls a function once CUDA has been started
+
 ASSERT_ASYNC = "torch._assert_async"
 assert_on_device = private(ASSERT_ASYNC, (1, 9))
 
