@@ -316,3 +316,19 @@ def build_sparse(indices: torch.Tensor, values: torch.Tensor):
 def test_a_wrapped_constructor_still_scripts():
     torchguard.enable()
     assert torch.jit.script(build_sparse)(GOOD[None], torch.ones(2)).tolist() == [1, 0, 1]
+
+
+@pytest.mark.cuda
+@since(2, 4)
+def test_a_compiler_forgets_a_hook_that_is_uninstalled(fresh_compiler):
+    def gives_a_gradient():
+        torch._dynamo.reset()
+        norm = torch.nn.LayerNorm(4).cuda()
+        output = torch.compile(lambda x: norm(x) + x, backend="aot_eager")(torch.ones(2, 4).cuda().requires_grad_())
+        output.sum().backward()
+        return norm.weight.grad is not None
+
+    with torchguard.guard():
+        assert gives_a_gradient()
+    torchguard.uninstall()
+    assert gives_a_gradient()

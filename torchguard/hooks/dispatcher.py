@@ -33,6 +33,7 @@ _BELOW_AUTOGRAD = _without(internals.dispatch.keys_after(Key.AutogradOther), Key
 _SPARSE = (Key.SparseCPU, Key.SparseCUDA)
 
 _libraries: dict[str, torch.library.Library] = {}  # by namespace
+_hooked_ops: set[Any] = set()
 
 
 def active_rules() -> list[Rule]:
@@ -52,6 +53,7 @@ def install(wanted: Sequence[Rule]) -> None:
             if rule.above_autograd:
                 for key in ("AutogradCUDA", "AutogradCPU") if rule.checks_values else ("AutogradCUDA",):
                     library.impl(op, _kernel(op, rule, _route_above_autograd), key, with_keyset=True)
+            _hooked_ops.add(op)
             internals.dispatch.forget_routes(op)
 
 
@@ -59,6 +61,8 @@ def remove() -> None:
     lookalike.restore()
     while _libraries:
         internals.dispatch.unregister(_libraries.popitem()[1])
+    while _hooked_ops:
+        internals.dispatch.forget_routes(_hooked_ops.pop())
 
 
 def _kernel(op: Any, rule: Rule, route: Callable[[Any, Rule, Any], Handler]) -> Callable[..., Any]:
