@@ -17,8 +17,8 @@ from torchguard.explain import notes
 
 from ..support import ON_STAND_IN
 
-MIB = 1 << 20
-UNITS = {"MiB": MIB, "GiB": 1 << 30}
+MIB, GIB = 1 << 20, 1 << 30
+UNITS = {"MiB": MIB, "GiB": GIB}
 
 # The words by which a note names each cause.
 CAUSES = {
@@ -48,9 +48,12 @@ class Workload(NamedTuple):
     batch_size: int  # at which the activations take several times as much as the weights
     pad: Callable = torch.utils.data.dataloader.default_collate
 
-    def model(self):
-        with torch.device("cuda"):
-            return self.make_model()
+    def model(self, device="cuda"):
+        with torch.device("meta"):
+            model = self.make_model()
+        model.to_empty(device=device)
+        getattr(model, "tie_weights", lambda: None)()
+        return model
 
     def batch(self, size=None):
         sample = self.make_sample(1)
@@ -77,7 +80,7 @@ def room_for(size):
     """A card with that many bytes beside what is in use."""
     gc.collect()
     torch.cuda.empty_cache()
-    total = torch.cuda.memory_reserved() + int(size)
+    total = max(torch.cuda.memory_reserved(), torch.cuda.memory_allocated() + int(size))
     if ON_STAND_IN:
         with mock.patch.dict(os.environ, DRYGPU_MEMORY_MIB=str(total // MIB)):
             yield
@@ -94,7 +97,7 @@ def guarded():
 
 
 def note_of(run, *arguments):
-    with pytest.raises(RuntimeError, match=r"out of memory|CUBLAS_STATUS") as caught, guarded():
+    with pytest.raises(Exception, match=r"out of memory|CUBLAS_STATUS") as caught, guarded():
         run(*arguments)
     (note,) = notes.own_notes(caught.value)
     del caught
@@ -262,9 +265,7 @@ def too_much_state(work, folder, mended):
 
 @scene("never fits", "its weights take", "narrower dtype")
 def too_many_weights(work, folder, mended):
-    with torch.device("meta"):
-        model = work.make_model()
-    model.to_empty(device="cpu")
+    model = work.model("cpu")
     torch._C._cuda_clearCublasWorkspaces()  # each may pin a large segment
     torch.cuda.empty_cache()
     with room_for(0.8 * weights_of(model)):

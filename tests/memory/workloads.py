@@ -2,6 +2,7 @@
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from .scenes import Workload
 
@@ -26,6 +27,24 @@ class Encoder(nn.Module):
         for block in self.blocks:
             x = block(x)
         return self.head(x)
+
+
+class Checkpointed(nn.Module):
+    def __init__(self, block, is_reentrant):
+        super().__init__()
+        self.block, self.is_reentrant, self.calls = block, is_reentrant, []
+
+    def forward(self, x):
+        return checkpoint(self.run, x, use_reentrant=self.is_reentrant)
+
+    def run(self, x):
+        self.calls.append(1)
+        return self.block(x)
+
+
+def with_checkpoints(model, is_reentrant):
+    model.blocks = nn.ModuleList(Checkpointed(block, is_reentrant) for block in model.blocks)
+    return model
 
 
 def convolutions():

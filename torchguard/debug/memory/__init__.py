@@ -10,6 +10,7 @@ from __future__ import annotations
 import re
 
 from ...explain import notes
+from ...explain.text import first_line
 from ...runtime.installed import BUILD
 from ..samples import Samples
 
@@ -17,7 +18,9 @@ _MAY_LACK_MEMORY = re.compile(r"(CUDA|HIP)( error:)? out of memory|_STATUS_(NOT_
 
 
 def explain_error(samples: Samples, error: BaseException) -> str | None:
-    failure = next(filter(_may_lack_memory, notes.causes_of(error)), None)
+    # torch.load may quote the failure in an error of its own, which it raises from None.
+    quoted = [link for link in notes.chain_of(error) if _may_lack_memory(link) and first_line(link) in str(error)]
+    failure = next(filter(_may_lack_memory, [*notes.causes_of(error), *quoted]), None)
     if failure is None or BUILD.release < (2, 4):
         return None
     from . import note

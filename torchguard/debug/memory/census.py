@@ -48,6 +48,8 @@ class Census:
             self._count_earlier_errors(error, live.errors)
         if self._is_much_unclaimed():
             self._count_the_rest_of_the_heap()
+        if call.backward_frame is not None:
+            self._count_unfinished_gradients(blocks)
         self._count_ddps_buckets()
         self.account.held.sort(key=lambda held: -held.size)
         self.account.is_checkpointed = self._graphs.is_checkpointed
@@ -57,9 +59,8 @@ class Census:
 
     def models_at_work(self) -> list[Module]:
         """The outermost module that is running, or else the models that have a part in a graph."""
-        paths = {
-            self.tree.members[id(module)].path[:1] for module in self._call.modules if id(module) in self.tree.members
-        }
+        running = [self.tree.members.get(id(module)) for module in self._call.modules[-1:]]
+        paths = {member.path[:1] for member in running if member is not None}
         paths = paths or {layer[:1] for layer in self._graphs.layers()}
         return [module for module, path in self.tree.members.values() if path in paths]
 
@@ -173,6 +174,14 @@ class Census:
                 tensors += [*parameters_of(found), *buffers_of(found)]
         saved = (saved.tensor for saved in self._graphs.behind(tensors).saved)
         return self._unclaimed.claim([*tensors, *_gradients_of(tensors), *saved])
+
+    def _count_unfinished_gradients(self, blocks: Blocks) -> None:
+        """The engine keeps that of a tied weight to itself, until the last layer that uses it has added its part."""
+        members = self.tree.members.values()
+        tied = {id(own): own for module, _ in members for own in parameters_of(module) if self.tree.users[id(own)][1:]}
+        for size in (own_bytes(weight, self._shortage.gpu) for weight in tied.values() if weight.requires_grad):
+            address = next((address for address in self._unclaimed.sizes if blocks.requested[address] == size), None)
+            self.account.gradients += 0 if address is None else self._unclaimed.sizes.pop(address)
 
     def _count_ddps_buckets(self) -> None:
         """They are as large as the gradients, and no Python object stands for them."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Iterable, Iterator, NamedTuple
 
 from torch import Tensor
+from torch.nn import Parameter
 
 from ...explain.model_tree import Member, ModelTree, parameters_of
 from ...runtime import internals, variables
@@ -48,7 +49,9 @@ class Graph:
 
 class Graphs:
     def __init__(self, tree: ModelTree) -> None:
-        self._tree = tree
+        self._users = dict(tree.users)
+        for whole, shard in internals.distributed.gathered_parameters():
+            self._users.setdefault(id(whole), tree.users.get(id(shard), []))
         self._nearest: dict[Any, Nearest] = {}  # by node. It also keeps the nodes, whose Python objects would change
         self.is_checkpointed = False
         members = tree.members.values()
@@ -86,7 +89,7 @@ class Graphs:
                 waiting += [(after, None) for after in following]
 
     def _add(self, node: Any, following: tuple[Any, ...], graph: Graph) -> None:
-        if not following and id(leaf := getattr(node, "variable", None)) in self._tree.users:
+        if not following and self._is_a_weight(leaf := getattr(node, "variable", None)):
             self._nearest[node] = Nearest(0, leaf)
             return
         stored = internals.autograd.stored_values(node)
@@ -107,13 +110,16 @@ class Graphs:
         if stored:
             graph.uses.update(set(map(id, own)))
 
+    def _is_a_weight(self, leaf: object) -> bool:
+        return id(leaf) in self._users or issubclass(type(leaf), Parameter)
+
     def _frozen_among(self, tensors: list[Tensor]) -> list[Tensor]:
         addresses = (address_of(tensor) for tensor in (tensors if self._frozen else ()))
         return [self._frozen[address] for address in addresses if address in self._frozen]
 
     def _layer_of(self, parameters: list[Tensor], node: Any) -> tuple[str, ...]:
         """A compiled graph is one node with many layers' parameters, and so belongs to what they have in common."""
-        paths = [_user(self._tree.users[id(parameter)], node).path for parameter in parameters]
+        paths = [_user(users, node).path for parameter in parameters if (users := self._users.get(id(parameter)))]
         return tuple(names[0] for names in itertools.takewhile(lambda names: len(set(names)) == 1, zip(*paths)))
 
 

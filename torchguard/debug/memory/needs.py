@@ -19,7 +19,7 @@ _NEARLY_ALL = 0.75  # of the memory
 _SMALLER_MODEL = "Use a smaller model, a narrower dtype or quantized weights, or spread it over several cards."
 _LESS_STATE = (
     "Use an optimizer with less state, such as SGD, Adafactor or an 8-bit Adam, train fewer parameters, as LoRA does, "
-    "or shard the model with FSDP."
+    "or shard the model over more cards with FSDP."
 )
 # How many tensors of a parameter's size torch's optimizers keep for it, and the options that each add one.
 _STATES = {"Adam": 2, "AdamW": 2, "NAdam": 2, "RAdam": 2, "Adamax": 2, "Adadelta": 2, "Rprop": 2}
@@ -56,16 +56,16 @@ def of_loading(scene: Scene) -> str | None:
 def of_a_model_that_never_fits(scene: Scene) -> str | None:
     shortage = scene.shortage
     most = min(shortage.total, shortage.allowed or shortage.total)
-    room = f"the card has {amount(most)}" if most == shortage.total else f"this process may use {amount(most)}"
+    room = f"which is more than {'the card has' if most == shortage.total else 'this process may use'} ({amount(most)})"
     if (moving := _model_being_moved(scene)) is not None:
         size = _size_once_moved(moving)
-        fact = f"{type(moving).__name__} can never fit: its weights take {amount(size)}, and {room}."
+        fact = f"{type(moving).__name__} can never fit: its weights take {amount(size)}, {room}."
         return f"{fact} {_SMALLER_MODEL}" if size > most else None
     training = _training(scene)
     if training is None or training.total <= most:
         return None
     fact = f"With {training.optimizers}, this model can never fit: whatever the batch, a step needs {training}"
-    return f"{fact}, and {room}. {_LESS_STATE}"
+    return f"{fact}, {room}. {_LESS_STATE}"
 
 
 def of_the_optimizers_step(scene: Scene) -> str | None:

@@ -56,12 +56,12 @@ def _causes(scene: Scene, samples: Samples) -> tuple[list[str], tuple[Any, ...]]
 def _about_expandable_segments(scene: Scene) -> list[str]:
     """torch suggests it in every such error."""
     size = waste.fragmented_bytes(scene)
-    if scene.shortage.asked_for is None or waste.is_fragmented(scene):
+    if scene.shortage.asked_for is None:
         return []
     if scene.blocks.are_expandable:
         return ["expandable_segments is on already."]
-    if size < scene.shortage.shortfall:
-        return ["expandable_segments will not help: even without fragmentation, that request would not fit."]
-    if needs.of_a_model_that_never_fits(scene):
-        return ["expandable_segments will not help."]
+    if size < scene.shortage.shortfall or needs.of_a_model_that_never_fits(scene):
+        return ["expandable_segments will not help: even without fragmentation, this would not fit."]
+    if waste.is_fragmented(scene):
+        return []
     return [f"expandable_segments will not help, unless the step all but fits: it could win back only {amount(size)}."]

@@ -58,7 +58,7 @@ class Reach:
         root, path, value = reached
         kind = type(value)
         if issubclass(kind, Tensor):
-            self.tensors.append(reached)
+            self.tensors += [] if internals.tensors.is_fake(value) else [reached]
             return
         if id(value) in self._seen or issubclass(kind, _DEAD_ENDS):
             return

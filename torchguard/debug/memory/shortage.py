@@ -34,7 +34,9 @@ class Shortage(NamedTuple):
     def capacity(self) -> int:
         """What torch could have had."""
         within_reach = self.allocated + self.cached + self.free
-        return within_reach if self.allowed is None else min(within_reach, self.allowed)
+        if self.allowed is not None:
+            return min(within_reach, self.allowed)
+        return self.allocated + self.cached if self.is_limited else within_reach  # older releases do not give the limit
 
     @property
     def shortfall(self) -> int:

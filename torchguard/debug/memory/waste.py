@@ -35,7 +35,10 @@ def _of_fragmentation(scene: Scene) -> Iterator[tuple[int, str]]:
     size = fragmented_bytes(scene)
     if is_fragmented(scene):
         fact = f"The memory is fragmented: {amount(size)} is free in torch's cache, in pieces that are too small."
-        yield size, f"{fact} Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True before the program starts."
+        advice = "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True before the program starts."
+        if (step := scene.account.of_the_step) > size:
+            advice += f" If that is not enough, use a smaller batch: the step has come to {amount(step)}."
+        yield size, f"{fact} {advice}"
     elif scene.shortage.asked_for is None:
         advice = "Call torch.cuda.empty_cache() before this line."
         yield size, f"torch's cache keeps {amount(size)} that is free, and that a library cannot use. {advice}"

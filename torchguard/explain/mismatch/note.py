@@ -40,7 +40,7 @@ def about(failure: BaseException, error: BaseException) -> str | None:
             HEADLINE,
             *(f"{operand.name:<{width}}  {summary(operand.tensor)}" for operand in shown),
             *(f"{name:<{width}}  {summary(tensor)}" for name, tensor, _ in _weights_beside(call, shown)),
-            [("module", _module_in_words(call.modules[0], tree, strays))] if call.modules else None,
+            [("module", _module_in_words(call.modules, tree, strays))] if call.modules else None,
             whereabouts(place.site for place in call.programs_places),
             *dict.fromkeys(left_behind(strays, involved, kinds_of(failure), tree)),
         )
@@ -79,8 +79,11 @@ def _weights_beside(call: FailedCall, shown: list[Operand]) -> list[Operand]:
     return [weight._replace(name=f"self.{weight.name}") for weight in new]
 
 
-def _module_in_words(module: Module, tree: ModelTree, strays: list[Stray]) -> str:
-    model, path = tree.model_of(module), tree.members[id(module)].path
-    start = next((stray.name(tree) for stray in strays if stray.value is model), path[0])
-    name, kind = ".".join([start, *path[1:]]), modules.kind_of(module)
-    return kind if name == type(module).__name__ else f"{name} ({kind})"
+def _module_in_words(running: list[Module], tree: ModelTree, strays: list[Stray]) -> str:
+    """The innermost that has a name. One that is made on the spot, as a loss often is, has none."""
+    for module in running:
+        model, path = tree.model_of(module), tree.members[id(module)].path
+        holder = next((stray.name(tree) for stray in strays if stray.value is model), None)
+        if holder or path[1:]:
+            return f"{'.'.join([holder or path[0], *path[1:]])} ({modules.kind_of(module)})"
+    return modules.kind_of(running[-1])

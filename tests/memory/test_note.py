@@ -1,0 +1,203 @@
+"""Causes that need no model, and what the explainer must not do."""
+
+import gc
+import pickle
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.data import DataLoader
+
+import torchguard
+from torchguard.debug.memory import shortage
+from torchguard.explain import notes
+
+from ..support import empty, python, script, since
+from .scenes import GIB, MIB, causes_in, guarded, note_of, room_for, rows_of
+from .workloads import WORKLOADS, with_checkpoints
+
+pytestmark = [
+    pytest.mark.cuda,
+    since(2, 4),
+    pytest.mark.usefixtures("empty_card"),
+    pytest.mark.filterwarnings("ignore"),
+]
+
+ENCODER = WORKLOADS["encoder"]
+
+
+def too_much():
+    return empty(2**40)
+
+
+def test_the_error_keeps_its_type_and_text_and_gains_one_note():
+    with pytest.raises(torch.cuda.OutOfMemoryError) as plain:
+        too_much()
+    with pytest.raises(torch.cuda.OutOfMemoryError) as caught, guarded(), guarded():
+        too_much()
+    assert (caught.type, caught.value.args) == (plain.type, plain.value.args)
+    assert len(notes.own_notes(pickle.loads(pickle.dumps(caught.value)))) == 1
+
+
+def test_attention_on_the_math_kernel():
+    query = empty(4, 8, 4096, 64, dtype=torch.float64)
+    with room_for(GIB):
+        note = note_of(lambda: F.scaled_dot_product_attention(query, query, query))
+        assert causes_in(note) == {"huge request"} and "math kernel" in note and "float64[4, 8, 4096, 64]" in note
+        halved = query.half()
+        with guarded():
+            F.scaled_dot_product_attention(halved, halved, halved)
+
+
+def test_a_tensor_that_grows_by_cat():
+    def gather():
+        everything = empty(0, MIB)
+        for _ in range(100):
+            everything = torch.cat([everything, empty(5, MIB)])
+
+    with room_for(GIB):
+        note = note_of(gather)
+    assert "`everything`" in note and "Each cat makes" in note
+
+
+def test_an_inline_loader_over_a_list_still_gives_the_batch():
+    def train():
+        for batch in DataLoader([torch.ones(length) for length in (4, 4, 4, 4, 4, 400)], 2, collate_fn=ENCODER.pad):
+            empty(batch.numel(), MIB)
+
+    with room_for(GIB):
+        note = note_of(train)
+    assert "This batch is [2, 400], and the 2 before it were at most [2, 4]" in note and "samples 4, 5" in note
+
+
+FRAGMENTS = """
+    import torch, torchguard
+    torchguard.enable()
+    def gibibytes(count):
+        return torch.empty(int(count * 2**30), dtype=torch.uint8, device="cuda")
+    torch.cuda.set_per_process_memory_fraction(4.2 * 2**30 / torch.cuda.get_device_properties(0).total_memory)
+    gibibytes(4)
+    pieces = [gibibytes(0.25) for _ in range(16)]
+    del pieces[::2]
+    gibibytes(1)
+"""
+
+
+@pytest.mark.slow
+def test_fragmentation(tmp_path):
+    path = script(tmp_path, FRAGMENTS)
+    note = python(path).stderr.rpartition("torchguard: ")[2]
+    assert "fragmentation" in causes_in(note) and "2.0 GiB is free in torch's cache" in note
+    assert "will not help" not in note
+    mended = python(path, PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True")
+    assert mended.returncode == 0, mended.stderr
+
+
+FIRST_MATMUL = """
+    import torch, torchguard
+    torchguard.enable()
+    x = torch.ones(8, 8, device="cuda")
+    hoard = torch.empty(torch.cuda.mem_get_info()[0] - {spare} * 2**20, dtype=torch.uint8, device="cuda")
+    x @ x
+"""
+
+
+@pytest.mark.slow
+def test_cublas_on_a_full_card_and_on_a_free_one(stand_in, tmp_path):
+    full, free = (
+        python(script(tmp_path, FIRST_MATMUL.format(spare=spare)), DRYGPU_BROKEN="cublasCreate").stderr
+        for spare in (100, 2048)
+    )
+    assert "CUBLAS_STATUS_" in full and "the GPU's memory went to" in full and "`hoard`" in full
+    assert "--locate" not in full
+    assert "CUBLAS_STATUS_" in free and "memory went to" not in free
+
+
+def test_the_figures_of_a_driver_that_tells_each_process_apart():
+    empty(1)
+    text = (
+        "CUDA out of memory. Tried to allocate 512.00 MiB. GPU 0 has a total capacity of 23.64 GiB of which 100.00 MiB "
+        "is free. Process 4021 has 20.00 GiB memory in use. Including non-PyTorch memory, this process has 3.54 GiB "
+        "memory in use. Of the allocated memory 3.00 GiB is allocated by PyTorch, and 30.00 MiB is reserved by PyTorch "
+        "but unallocated."
+    )
+
+    def fail():
+        raise torch.cuda.OutOfMemoryError(text)
+
+    assert shortage.shortage_behind(RuntimeError(text)).asked_for == 512 * MIB
+    assert "Other processes hold 20.0 GiB of the card's 23.6 GiB" in note_of(fail)
+
+
+def fail_after(model):
+    loss = ENCODER.loss(model, ENCODER.batch(2))
+    too_much()
+    return loss
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_no_checkpoint_is_run_again(is_reentrant):
+    model = with_checkpoints(ENCODER.model(), is_reentrant)
+    note_of(fail_after, model)
+    assert model.blocks[0].calls == [1]
+    ENCODER.loss(model, ENCODER.batch(2)).backward()
+    assert model.blocks[0].calls == [1] * 3
+
+
+def test_no_offloaded_tensor_is_unpacked():
+    model, unpacked = ENCODER.model(), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: [tensor], lambda box: unpacked.append(1) or box[0]):
+        note_of(fail_after, model)
+        assert not unpacked
+        ENCODER.loss(model, ENCODER.batch(2)).backward()
+    assert unpacked
+
+
+def test_it_allocates_nothing_on_the_device():
+    def allocations():
+        return torch.cuda.memory_stats()["allocation.all.allocated"]
+
+    model, counts = ENCODER.model(), []
+    with pytest.raises(RuntimeError) as caught, guarded():
+        for batch in DataLoader([torch.zeros(4, dtype=torch.long)] * 4, 2):
+            ids = batch.cuda().t()
+            loss = ENCODER.loss(model, ids)
+            counts.append(allocations())
+        too_much()
+    assert notes.own_notes(caught.value) and loss.requires_grad and allocations() == counts[-1] > counts[0]
+
+
+def test_it_keeps_nothing_alive():
+    def attempt():
+        model = ENCODER.model()
+        own = empty(MIB)
+        alive.extend([weakref.ref(model), weakref.ref(own)])
+        try:
+            with guarded():
+                fail_after(model)
+        except RuntimeError as error:
+            assert notes.own_notes(error)
+        del model, own
+        return [reference() for reference in alive]
+
+    alive = []
+    gc.set_threshold(10**9)
+    assert attempt() == [None, None]
+
+
+def test_garbage_is_counted_and_not_freed():
+    gc.set_threshold(10**9)
+    cycle = [empty(256 * MIB)]
+    cycle.append(cycle)
+    del cycle
+    assert rows_of(note_of(too_much))["garbage"] == GIB
+    before = torch.cuda.memory_allocated()
+    gc.collect()
+    assert torch.cuda.memory_allocated() == before - GIB
+
+
+def test_an_error_that_is_caught_inside_the_block_gains_nothing():
+    with torchguard.guard(), pytest.raises(RuntimeError) as caught:
+        too_much()
+    assert not notes.notes_of(caught.value)
