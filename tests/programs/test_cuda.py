@@ -165,3 +165,14 @@ def test_experts_with_groups_of_uneven_sizes(run):
         forward(tokens, weights, offsets).backward(gradient)
         run.record([tokens, weights])
     return torch._grouped_mm(gradient.t(), tokens.detach(), offsets)  # the weights' gradient, by hand
+
+
+@correct_program(since=(2, 4), devices=CUDA, with_values=False)
+def test_trying_again_after_a_lack_of_memory(run):
+    table = run.leaf(10, 4)
+    for size in (2**40, 2**39, 8):
+        try:
+            loss = table[run.ids(10, 3)].sum() + table.new_zeros(size).sum()
+        except torch.cuda.OutOfMemoryError as error:
+            run.record(str(error).partition(" GPU")[0])
+    descend(run, loss, table)

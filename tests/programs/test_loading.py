@@ -128,3 +128,21 @@ def test_tasks_that_take_turns(run):
         await asyncio.gather(learn(run.leaf(10, 4)), learn(run.leaf(10, 4)))
 
     asyncio.run(both())
+
+
+class NumbersItsBatches:
+    def __init__(self):
+        self.calls = 0
+
+    def __call__(self, samples):
+        self.calls += 1
+        return torch.stack(samples) + self.calls
+
+
+@correct_program(devices=CPU, cases={"no_workers": 0, "a_worker": 1})
+def test_going_on_after_a_batch_that_cannot_be_collated(run, workers):
+    samples = [torch.ones(3 if index == 1 else 2) for index in range(9)]
+    batches = iter(data.DataLoader(samples, 3, collate_fn=NumbersItsBatches(), num_workers=workers))
+    with pytest.raises(RuntimeError):
+        next(batches)
+    return list(batches)

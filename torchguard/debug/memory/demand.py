@@ -75,7 +75,7 @@ def of_the_batch(scene: Scene) -> str | None:
     size = account.of_the_step + (scene.shortage.asked_for or 0)
     if scene.share(size) < _NOTABLE or scene.stepping is not None or not (scene.models or account.of_activations):
         return None
-    fact = f"The batch is too large: the step has come to {amount(size)} that grows with it."
+    fact = f"The batch is too large: the step needs at least {amount(size)} for it."
     if not scene.is_training:
         return f"{fact} Use a smaller batch."
     advice = "Use a smaller batch, and accumulate the gradients of several"

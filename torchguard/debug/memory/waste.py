@@ -37,7 +37,7 @@ def _of_fragmentation(scene: Scene) -> Iterator[tuple[int, str]]:
         fact = f"The memory is fragmented: {amount(size)} is free in torch's cache, in pieces that are too small."
         advice = "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True before the program starts."
         if (step := scene.account.of_the_step) > size:
-            advice += f" If that is not enough, use a smaller batch: the step has come to {amount(step)}."
+            advice += f" If that is not enough, use a smaller batch: the step holds {amount(step)} so far."
         yield size, f"{fact} {advice}"
     elif scene.shortage.asked_for is None:
         advice = "Call torch.cuda.empty_cache() before this line."

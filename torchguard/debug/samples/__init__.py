@@ -7,10 +7,7 @@ tensor came from, and `blame` proves a sample by its row or by the `experiments`
 from __future__ import annotations
 
 import collections
-import functools
-import sys
 import threading
-import traceback
 from contextvars import ContextVar
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Callable, Sequence, Tuple
@@ -18,17 +15,14 @@ from typing import TYPE_CHECKING, Any, Callable, Sequence, Tuple
 import torch
 from torch.utils.data import DataLoader
 
-from ...errors import GuardError, InvalidInputError
-from ...explain import notes
 from ...explain.finding import Finding
 from ...explain.text import Fact
 from ...runtime import device, internals, stack
 from ...runtime.patching import Patches
-from ...state import policy
-from ...state.faults import attempt, is_interruption
+from ...state.faults import attempt
 from ...state.policy import Policy
 from ..instrument import Instrument
-from . import loading
+from . import failed_fetches, loading
 from .memory import BatchMemory, Field, plain_copy
 from .passes import is_unwatched, pass_log
 
@@ -78,7 +72,7 @@ class Samples(Instrument):
         finding.facts += facts
 
     def explain_error(self, error: BaseException) -> str | None:
-        return _about_collating(error)
+        return failed_fetches.explain_collation(error)
 
     def holding(
         self, tensor: torch.Tensor, frames: Sequence[FrameType], among: torch.Tensor | None, whole_rows: bool = False
@@ -160,9 +154,9 @@ class Samples(Instrument):
         self._patches.wrap(DataLoader, "__iter__", never_compiled(self._begin))
         self._patches.wrap(loaders.ITERATOR, loaders.DRAW_INDICES, self._draw_indices)
         self._patches.wrap(loaders.ITERATOR, "__next__", never_compiled(self._deliver))
-        self._patches.wrap(loaders.FETCHER, "fetch", _fetch)
-        self._patches.wrap(loaders.WORKER_ERROR, "__init__", _send_error)
-        self._patches.wrap(loaders.WORKER_ERROR, "reraise", _receive_error)
+        self._patches.wrap(loaders.FETCHER, "fetch", failed_fetches.fetch)
+        self._patches.wrap(loaders.WORKER_ERROR, "__init__", failed_fetches.send_error)
+        self._patches.wrap(loaders.WORKER_ERROR, "reraise", failed_fetches.receive_error)
 
     def _begin(self, make_iterator: Callable[[], Any], loader: Any, args: Any, kwargs: Any) -> Any:
         iterator = make_iterator()
@@ -187,53 +181,3 @@ class Samples(Instrument):
         data = get_next()
         attempt(lambda: self._memory.remember_batch(iterator, data, awaited), _TASK)
         return data
-
-
-def _fetch(fetch: Callable[..., Any], fetcher: Any, args: Any, kwargs: Any) -> Any:
-    active = policy.current()
-    try:
-        if active is None or active.finite is None:
-            return fetch(*args, **kwargs)
-        with policy.without_finite():  # so that the trail of a NaN ends at the batch, whose rows are known
-            return fetch(*args, **kwargs)
-    except Exception as error:
-        attempt(functools.partial(loading.name_the_index, error, fetcher.dataset), "naming a sample")
-        raise
-
-
-def _about_collating(error: BaseException) -> str | None:
-    if is_unwatched.get() or not isinstance(error, Exception) or isinstance(error, GuardError):
-        return None
-    collation = internals.loaders.collation_in(traceback.walk_tb(error.__traceback__))
-    if collation is None or is_interruption(error):
-        return None
-    from . import collating
-
-    verdict = collating.about(collation, error)
-    if verdict is None:
-        return None
-    notes.name_samples(error, verdict.samples)
-    return verdict.text
-
-
-def _send_error(initialize: Callable[..., None], sent: Any, args: Any, kwargs: Any) -> None:
-    """A worker sends an error as its type and its traceback's text."""
-    error = sys.exc_info()[1]
-    if error is not None and (note := attempt(lambda: _about_collating(error))):
-        notes.add_note(error, notes.PREFIX + note)
-    initialize(*args, **kwargs)
-    if error is not None and (samples := notes.samples_named_in(error)):
-        sent.torchguard_samples = samples
-    if error is not None:  # from Python 3.11, that text has the notes already
-        sent.exc_msg += "".join(f"{note}\n" for note in notes.own_notes(error) if note not in sent.exc_msg)
-
-
-def _receive_error(raise_it: Callable[[], None], sent: Any, args: Any, kwargs: Any) -> None:
-    try:
-        raise_it()
-    except InvalidInputError as error:
-        error.samples = getattr(sent, "torchguard_samples", ())
-        raise
-    except Exception as error:
-        notes.name_samples(error, getattr(sent, "torchguard_samples", ()))
-        raise

@@ -12,7 +12,7 @@ from typing import Any, Dict, NamedTuple, Sequence
 import torch
 
 from ...explain import notes
-from ...explain.text import compose, dtype_name, first_line, listing
+from ...explain.text import compose, dtype_name, listing
 from ...runtime import internals
 from ...runtime.batches import Path, spelled
 from ...runtime.internals.loaders import Collation
@@ -43,7 +43,7 @@ class Verdict(NamedTuple):
 
 
 def about(collation: Collation, error: BaseException) -> Verdict | None:
-    if len(collation.samples) < 2 or notes.has_said(error, HEADLINE):
+    if notes.has_said(error, HEADLINE):
         return None
     owners = (collation.facts.dataset, collation.facts.collate)
     return in_bounded_time(owners, lambda loads: _Inquiry(collation, error, loads).verdict())
@@ -60,7 +60,7 @@ class _Inquiry:
                 self._indices = indices
             else:  # the collate function may have sorted the list, and changed the samples
                 self._load_again(indices, requests)
-        self._forms = [_form_of(sample, "cast" in first_line(error)) for sample in self._samples]
+        self._forms = [_form_of(sample, "can't be cast" in str(error)) for sample in self._samples]
 
     def _load_again(self, indices: Sequence[Any], requests: Sequence[Any]) -> None:
         results = self._loads(self._facts, list, requests)
@@ -68,6 +68,8 @@ class _Inquiry:
             self._samples, self._indices = [result[0] for result in results], indices
 
     def verdict(self) -> Verdict | None:
+        if len(self._samples) < 2:
+            return None
         usual = _usual_parts(self._forms)
         differences = [_differences(form, usual) for form in self._forms]
         sound = [at for at, found in enumerate(differences) if not found][:_COMPANIONS]
@@ -99,7 +101,7 @@ class _Inquiry:
     def _about_variety(self, usual: Form) -> Verdict | None:
         """Where there is no usual form, no sample is wrong."""
         path = next((path for path in _paths_in(self._forms) if path not in usual), None)
-        is_about_sizes = _UNEQUAL_SIZES.search(first_line(self._error))
+        is_about_sizes = _UNEQUAL_SIZES.search(str(self._error))
         if path is None or not (is_about_sizes or internals.loaders.is_torchs_collate(self._facts.collate)):
             return None
         first_of_each = {form.get(path, _MISSING): at for at, form in reversed(list(enumerate(self._forms)))}

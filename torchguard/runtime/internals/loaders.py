@@ -76,10 +76,15 @@ def fetch_in(frames: Iterable[FrameType]) -> FrameType | None:
     return next((frame for frame in fetches if issubclass(type(frame.f_locals.get("self")), _ANY_FETCHER)), None)
 
 
+def iterator_in(frames: Iterable[FrameType]) -> Any:
+    owners = (frame.f_locals.get("self") for frame in frames if frame.f_code.co_name == "__next__")
+    return next((owner for owner in owners if issubclass(type(owner), ITERATOR)), None)
+
+
 class Collation(NamedTuple):
     facts: LoaderFacts
     indices: Any
-    samples: list[Any]
+    samples: list[Any]  # none if it was a worker that had them
 
 
 def collation_in(steps: Iterable[tuple[FrameType, int]]) -> Collation | None:
