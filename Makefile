@@ -11,6 +11,7 @@ demo: $(READY)
 	@$(BIN)/python examples/demo_labels.py
 	@$(BIN)/python examples/demo_nan.py
 	@$(BIN)/python -m tests.drygpu examples/demo_fallbacks.py
+	@$(BIN)/python -m tests.drygpu examples/demo_memory.py
 
 test: $(READY)
 	$(MAKE) --no-print-directory -j2 cpu-half cuda-half WHICH="not slow"
@@ -40,6 +41,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m tests.drygpu -m benchmarks.host_time
 	$(BIN)/python -m tests.drygpu -m benchmarks.device_counts
+	$(BIN)/python -m tests.drygpu -m benchmarks.explaining
 
 gpu: $(READY)
 	$(BIN)/python -m benchmarks.gpu

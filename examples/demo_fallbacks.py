@@ -53,13 +53,13 @@ def inverse():
 
 def main():
     if not torch.cuda.is_available():
-        print(f"4. The GPU part is left out: no GPU, and {os.environ.get('DRYGPU_UNAVAILABLE', 'no stand-in')}.")
+        print(f"5. The GPU part is left out: no GPU, and {os.environ.get('DRYGPU_UNAVAILABLE', 'no stand-in')}.")
         return
     if drygpu.is_loaded():
-        print("4. No GPU was found, so this part uses the STAND-IN. torch's real CUDA host code runs on it and meets")
+        print("5. No GPU was found, so this part uses the STAND-IN. torch's real CUDA host code runs on it and meets")
         print("   a GPU's launch and memory limits, but no kernel runs.\n")
     else:
-        print(f"4. This part uses a real GPU: {torch.cuda.get_device_name()}.\n")
+        print(f"5. This part uses a real GPU: {torch.cuda.get_device_name()}.\n")
 
     if torch.cuda.get_device_properties(0).total_memory > 12 * GIB:  # the result alone takes 8
         compare("cdist of 46,341 points with themselves, p=1", many_distances)

@@ -35,7 +35,7 @@ def train(model):
 
 def main():
     torch.manual_seed(0)
-    print("3. At step 3, one pair in the batch is the same point twice.\n")
+    print("4. At step 3, one pair in the batch is the same point twice.\n")
     print(f"plain torch: loss {train(Siamese())} after five steps, and no error.\n")
     model = Siamese()
     try:

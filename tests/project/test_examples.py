@@ -53,3 +53,10 @@ def test_the_demo_shows_each_fallback_and_says_where_it_ran():
     if ON_STAND_IN:
         assert "works here" not in output and "Tried to allocate 128.00 GiB" in output
         assert output.count("cdist: running in tiles") == 2 and "inverse: running on the CPU" in output
+
+
+@pytest.mark.cuda
+@since(2, 4)
+def test_the_demo_explains_a_lack_of_memory():
+    output = printed_by("demo_memory.py")
+    assert "`total` holds the graphs of" in output and "all 200 steps run" in output

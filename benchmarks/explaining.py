@@ -1,0 +1,43 @@
+"""How long the note on a lack of memory takes: `python -m tests.drygpu -m benchmarks.explaining`."""
+
+import contextlib
+import sys
+
+import torch
+from torch import nn
+
+import torchguard
+
+from .timing import guarded, interleaved
+
+
+def failing_steps(modules):
+    """It fails at the end of the forward pass, so that there is a whole graph to account for."""
+    blocks = (nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64), nn.GELU()) for _ in range(modules // 4))
+    model, batch = nn.Sequential(*blocks).cuda(), torch.empty(512, 64, device="cuda")
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(batch).sum().backward()
+    optimizer.step()
+
+    def step(block):
+        with contextlib.suppress(torch.cuda.OutOfMemoryError), block():
+            output = model(batch)
+            output.new_empty(2**40)
+        return optimizer
+
+    return {"plain": lambda: step(contextlib.nullcontext), "explained": lambda: step(torchguard.guard)}
+
+
+def table():
+    yield "| Modules | The forward pass | With the note | The note alone |"
+    yield "| --- | --- | --- | --- |"
+    for modules in (100, 1000, 10000):
+        plain, ratios = interleaved(failing_steps(modules), {"plain": guarded, "explained": guarded}, 5)
+        ratio = ratios["explained"]
+        yield f"| {modules:,} | {plain:.3f} s | {ratio:.0f}x | {plain * (ratio - 1):.1f} s |"
+
+
+if __name__ == "__main__":
+    if not torch.cuda.is_available():
+        sys.exit("This needs a GPU or the stand-in.")
+    print(f"torch {torch.__version__} on {torch.cuda.get_device_name()}", *table(), sep="\n")
