@@ -101,8 +101,6 @@ def note_of(run, *arguments):
         run(*arguments)
     (note,) = notes.own_notes(caught.value)
     del caught
-    if os.environ.get("SHOW_NOTES"):
-        print(note)
     return note
 
 

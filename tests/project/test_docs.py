@@ -28,8 +28,8 @@ def test_generated_tables_are_current(page):
     assert page.read_text() == generate.updated(page), "run `make docs`"
 
 
-ENABLE, BAD_SAMPLE, SCAN, SKIPPING, TRAINER, LIGHTNING, NAN = blocks(README, "python")
-BAD_SAMPLE_SHOWN, NAN_SHOWN = blocks(README, "text")
+ENABLE, BAD_SAMPLE, SCAN, SKIPPING, TRAINER, LIGHTNING, NAN, MEMORY = blocks(README, "python")
+BAD_SAMPLE_SHOWN, NAN_SHOWN, MEMORY_SHOWN = blocks(README, "text")
 CPU_PAGES = [page for page in PAGES[1:-1] if page not in NEED_A_GPU and blocks(page, "python")]
 
 
@@ -53,6 +53,13 @@ def test_the_readmes_scan_drops_the_bad_row(capsys):
 @since(2, 4)
 def test_the_readme_shows_the_real_trace_of_a_nan(tmp_path):
     assert stderr_of(tmp_path, NAN).endswith(NAN_SHOWN)
+
+
+@pytest.mark.cuda
+@since(2, 14)
+@before(2, 15)
+def test_the_readme_shows_the_real_note_on_memory(tmp_path, stand_in):
+    assert stderr_of(tmp_path, MEMORY).endswith(MEMORY_SHOWN)
 
 
 @pytest.mark.cuda
