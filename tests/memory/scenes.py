@@ -25,10 +25,10 @@ CAUSES = {
     "batch": "The batch is too large",
     "long sample": "The longest is",
     "graphs": "holds the graphs of",
-    "results": "like items|Each cat makes",
+    "results": "similar items|Each cat makes",
     "evaluation": "evaluation with gradients on",
     "optimizer": "The step of ",
-    "never fits": "can never fit",
+    "never fits": "can never fit|is being built on the GPU",
     "no room": "leaves little for a batch|does not fit beside",
     "garbage": r"gc.collect\(\) would free",
     "traceback": "The traceback of an earlier",
@@ -227,6 +227,30 @@ def a_list_of_outputs(work, folder, mended):
                 output = work.output(model, work.batch())
                 features = output.new_empty(step // output.element_size() // 2 + weights_of(model) // 16)
                 outputs.append(features[:1].cpu() if mended else features)
+
+
+@scene("results", r"`outputs` holds .* that is \d+ steps' worth")
+def outputs_that_are_kept_after_their_backward_pass(work, folder, mended):
+    model, outputs = work.model(), []
+    step = size_of_a_step(work, model)
+    with room_for(3 * step):
+        for _ in range(16):
+            loss = work.loss(model, work.batch())
+            features = loss.expand(step // 16).clone()
+            loss.backward()
+            outputs.append(features[:1].detach().cpu() if mended else features)
+
+
+def update(loss):
+    loss.backward()
+
+
+@scene("batch", "if this line needs no gradients")
+def a_backward_pass_in_a_helper(work, folder, mended):
+    model = work.model().eval()
+    with room_for(2 * size_of_a_step(work, model)):
+        for size in [work.batch_size if mended else 4 * work.batch_size]:
+            update(work.loss(model, work.batch(size)))
 
 
 @scene("evaluation", "is in eval mode", "no_grad")

@@ -13,7 +13,7 @@ import torchguard
 from torchguard.debug.memory import shortage
 from torchguard.explain import notes
 
-from ..support import empty, python, script, since
+from ..support import RELEASE, empty, python, script, since
 from .scenes import GIB, MIB, causes_in, guarded, note_of, room_for, rows_of
 from .workloads import WORKLOADS, with_checkpoints
 
@@ -71,6 +71,42 @@ def test_an_inline_loader_over_a_list_still_gives_the_batch():
     assert "This batch is [2, 400], and the 2 before it were at most [2, 4]" in note and "samples 4, 5" in note
 
 
+def test_a_model_that_is_built_on_the_gpu():
+    with room_for(100 * MIB), torch.device("cuda"):
+        note = note_of(ENCODER.make_model)
+    assert "batch" not in causes_in(note) and "Encoder is being built" in note
+
+
+def test_parameters_that_have_never_had_a_gradient_need_no_state():
+    backbone, head = ENCODER.model(), torch.nn.Linear(1000, 2).cuda()
+    optimizer = torch.optim.AdamW([*backbone.parameters(), *head.parameters()])
+
+    def step(size):
+        with torch.no_grad():
+            features = backbone(ENCODER.batch(size))
+        head(features).sum().backward()
+        optimizer.step()
+
+    step(1)
+    with room_for(400 * MIB):
+        assert "never fits" not in causes_in(note_of(step, 256))
+
+
+@pytest.mark.slow
+def test_in_a_notebook(tmp_path):
+    pytest.importorskip("IPython")
+    cells = [
+        "import torch, torchguard; torchguard.enable(); free = torch.cuda.mem_get_info()[0]",
+        "def fail():\n    held = torch.empty(free // 6, device='cuda'); raise KeyError\nfail()",
+        "x = torch.empty(free // 8, device='cuda')",
+        "1 / 0",
+        "import gc; gc.collect(); x = torch.empty(free // 8, device='cuda'); print('it ' + 'fits')",
+    ]
+    code = f"import IPython\nfor cell in {cells!r}: IPython.InteractiveShell.instance().run_cell(cell)"
+    finished = python(script(tmp_path, code))
+    assert "The traceback of an earlier KeyError" in finished.stdout and "it fits" in finished.stdout, finished.stderr
+
+
 FRAGMENTS = """
     import torch, torchguard
     torchguard.enable()
@@ -98,20 +134,25 @@ FIRST_MATMUL = """
     import torch, torchguard
     torchguard.enable()
     x = torch.ones(8, 8, device="cuda")
-    hoard = torch.empty(torch.cuda.mem_get_info()[0] - {spare} * 2**20, dtype=torch.uint8, device="cuda")
+    hoard = torch.empty(torch.cuda.mem_get_info()[0] - 4 * 2**20, dtype=torch.uint8, device="cuda")
     x @ x
 """
 
 
 @pytest.mark.slow
-def test_cublas_on_a_full_card_and_on_a_free_one(stand_in, tmp_path):
-    full, free = (
-        python(script(tmp_path, FIRST_MATMUL.format(spare=spare)), DRYGPU_BROKEN="cublasCreate").stderr
-        for spare in (100, 2048)
-    )
-    assert "CUBLAS_STATUS_" in full and "the GPU's memory went to" in full and "`hoard`" in full
-    assert "--locate" not in full
-    assert "CUBLAS_STATUS_" in free and "memory went to" not in free
+def test_cublas_on_a_full_card(stand_in, tmp_path):
+    printed = python(script(tmp_path, FIRST_MATMUL)).stderr
+    assert "the GPU's memory went to" in printed and "`hoard`" in printed and "--locate" not in printed
+    assert "CUBLAS_STATUS_NOT_INITIALIZED" in printed or RELEASE > (2, 14)  # which asks for its workspace first
+
+
+@pytest.mark.parametrize("status", ["NOT_INITIALIZED", "ALLOC_FAILED"])
+@pytest.mark.parametrize("is_full", [False, True])
+def test_a_librarys_failure_is_put_down_to_memory_only_on_a_full_card(status, is_full, stand_in):
+    weights = empty(GIB)
+    with room_for(0 if is_full else GIB), pytest.raises(RuntimeError) as caught, guarded():
+        raise RuntimeError(f"CUDA error: CUBLAS_STATUS_{status} when calling `cublasCreate(handle)`")
+    assert (f"weights, float32[{len(weights)}]" in "".join(notes.notes_of(caught.value))) == is_full
 
 
 def test_the_figures_of_a_driver_that_tells_each_process_apart():
@@ -147,7 +188,9 @@ def test_no_checkpoint_is_run_again(is_reentrant):
 
 def test_no_offloaded_tensor_is_unpacked():
     model, unpacked = ENCODER.model(), []
-    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: [tensor], lambda box: unpacked.append(1) or box[0]):
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: [tensor.detach()], lambda box: unpacked.append(1) or box[0]
+    ):
         note_of(fail_after, model)
         assert not unpacked
         ENCODER.loss(model, ENCODER.batch(2)).backward()

@@ -46,7 +46,7 @@ def op_at(place: Place) -> str | None:
     if isinstance(operation, ast.Call):
         return getattr(operation.func, "attr", None) or getattr(operation.func, "id", None)
     if isinstance(operation, ast.BinOp) and type(operation.op) in _SIGNS:
-        return f"`{_SIGNS[type(operation.op)]}`"
+        return f"the operator {_SIGNS[type(operation.op)]}"
     return None
 
 

@@ -10,6 +10,7 @@ from typing import Any, Iterable
 
 from torch.nn import Module
 
+from ..state.faults import unless_it_fails
 from . import internals
 
 MISSING: Any = object()
@@ -26,7 +27,7 @@ def attributes_of(value: Any) -> dict[str, Any]:
     descriptor = next((vars(kind)["__dict__"] for kind in type.mro(type(value)) if "__dict__" in vars(kind)), None)
     if type(descriptor) not in (types.GetSetDescriptorType, types.MemberDescriptorType):
         return {}
-    own = object.__getattribute__(value, "__dict__")
+    own = unless_it_fails(lambda: object.__getattribute__(value, "__dict__"))  # a proxy in C may have none to give
     return own if type(own) is dict else {}
 
 

@@ -42,6 +42,8 @@ def may_be_about_a_nan(error: BaseException) -> bool:
         return False
     if any(isinstance(link, GuardError) or device.is_kernel_failure(link) for link in links):
         return False
+    if any(map(device.is_out_of_memory, links)):
+        return False
     return bool(_MENTIONS_IT.search(str(error)) or not _ABOUT_SOMETHING_ELSE.search(str(error)))
 
 

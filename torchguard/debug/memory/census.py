@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 from typing import Any, Iterable, Iterator, Sequence
 
 import torch
@@ -85,9 +84,13 @@ class Census:
         outer = [holder for holder in holders if not holder.root.is_in_forward]
         counts = {holder: holder.count_of_like_items() for holder in outer if holder.is_a_container}
         gatherers = [holder for holder in outer if counts.get(holder, 0) >= FEWEST_STEPS or holder.may_be_a_sum()]
+        spent: set[Holder] = set()  # results whose backward passes have run
         # The last step's `loss` is also in the list or in the sum, so those come first.
         for holder in sorted(gatherers, key=lambda holder: (-counts.get(holder, 0), holder.age())):
+            of_earlier_steps = sum(not self._graphs.has_made(tensor) for tensor in holder.tensors)
             graph = self._graphs.behind(holder.tensors)
+            if not graph.saved and min(of_earlier_steps, counts.get(holder, 0)) >= FEWEST_STEPS:
+                spent.add(holder)
             if graph.passes >= FEWEST_STEPS:
                 self._hold(holder, Role.GRAPHS, graph.passes, [saved.tensor for saved in graph.saved])
             else:
@@ -95,18 +98,16 @@ class Census:
         graphs.append(self._graphs.behind(tensor for holder in holders for tensor in holder.tensors))
         for graph in graphs:
             self._count_activations(graph)
-        shapes = collections.Counter(
-            tensor.shape for member in self.tree.members.values() for tensor in parameters_of(member.module)
-        )
+        shapes = {tensor.shape for member in self.tree.members.values() for tensor in parameters_of(member.module)}
         for holder in sorted(holders, key=lambda holder: (not holder.root.is_in_forward, -counts.get(holder, 0))):
             count = counts.get(holder, 0)
-            self._hold(holder, self._role_of(holder, count, shapes), count)
+            self._hold(holder, self._role_of(holder, count, shapes, holder in spent), count)
 
-    def _role_of(self, holder: Holder, like_items: int, shapes_of_weights: collections.Counter[torch.Size]) -> Role:
+    def _role_of(self, holder: Holder, like_items: int, shapes_of_weights: set[torch.Size], is_spent: bool) -> Role:
         tensors = [tensor for tensor in holder.tensors if not tensor.is_nested]
-        if holder.root.is_in_forward or any(tensor.grad_fn is not None for tensor in tensors):
+        if holder.root.is_in_forward or (not is_spent and any(tensor.grad_fn is not None for tensor in tensors)):
             return Role.OF_THE_STEP
-        if len(tensors) > 1 and shapes_of_weights and {tensor.shape for tensor in tensors} >= set(shapes_of_weights):
+        if len(tensors) > 1 and shapes_of_weights and {tensor.shape for tensor in tensors} >= shapes_of_weights:
             return Role.WEIGHTS
         return Role.RESULTS if like_items >= FEWEST_STEPS else Role.OTHER
 

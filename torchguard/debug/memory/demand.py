@@ -9,6 +9,7 @@ from ...explain import operands
 from ...explain.failed_call import op_at
 from ...explain.text import listing
 from ...runtime import stack
+from . import evaluation
 from .scene import Scene
 from .shortage import amount
 
@@ -18,7 +19,7 @@ _NOTABLE = 0.15  # of the memory
 _SHORTEST_SIDE_OF_SCORES = 256
 _MOST_LAYERS = 3
 _ATTENTION = "scaled_dot_product_attention"
-_PRODUCTS = ("matmul", "bmm", "baddbmm", "mm", "`@`")
+_PRODUCTS = ("matmul", "bmm", "baddbmm", "mm", "the operator @")
 
 
 def of_one_huge_request(scene: Scene) -> str | None:
@@ -75,11 +76,12 @@ def of_the_batch(scene: Scene) -> str | None:
     size = account.of_the_step + (scene.shortage.asked_for or 0)
     if scene.share(size) < _NOTABLE or scene.stepping is not None or not (scene.models or account.of_activations):
         return None
-    fact = f"The batch is too large: the step needs at least {amount(size)} for it."
+    fact = f"The batch is too large: before it failed, the step had asked for {amount(size)} on top of the model."
+    advice = "Use fewer or smaller samples in a batch"
     if not scene.is_training:
-        return f"{fact} Use a smaller batch."
-    advice = "Use a smaller batch, and accumulate the gradients of several"
-    layers = [f"{name} ({amount(held)})" for name, held in account.largest_layers()[:_MOST_LAYERS]]
-    if account.is_checkpointed or not layers:
         return f"{fact} {advice}."
-    return f"{fact} {advice}, or use torch.utils.checkpoint. The most activations are in {listing(layers)}."
+    advice += ", and accumulate the gradients of several batches"
+    layers = [f"{name} ({amount(held)})" for name, held in account.largest_layers()[:_MOST_LAYERS]]
+    if layers and not account.is_checkpointed:
+        advice += f". Or use torch.utils.checkpoint: the most activations are in {listing(layers)}"
+    return f"{fact} {advice}.{evaluation.reminder(scene)}"

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import ast
 import re
+import types
+from inspect import getattr_static
+from typing import Sequence
 
-from ...runtime import source
+from ...runtime import source, variables
 from ...runtime.source import Place
 from .account import Role
 from .optimizers import trained_by
@@ -14,6 +17,7 @@ from .shortage import amount
 
 _NOTABLE = 0.25  # of the memory
 _USES_GRADIENTS = re.compile(r"(?i)backward|^grad$|jacobian|hessian|vjp|^attribute$|^step$|minimize")
+_DEEPEST_HELPER = 2
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef)
 
@@ -27,7 +31,7 @@ def cause(scene: Scene) -> str | None:
         return None
     return (
         f"This looks like evaluation with gradients on: {sign}, and the code around this line calls no backward(). "
-        f"Put it under `with torch.no_grad():`, which saves none of the {amount(size)} of activations."
+        f"Put it under `with torch.no_grad():`, and the {amount(size)} of activations will not be kept."
     )
 
 
@@ -44,11 +48,32 @@ def _may_call_backward(scene: Scene) -> bool:
     for place in scene.call.programs_places:
         if place.frame not in scene.call.forward_frames or "step" in place.frame.f_code.co_name:
             loop = _loop_around(place)
-            if any(map(_USES_GRADIENTS.search, place.frame.f_code.co_names if loop is None else _names_in(loop))):
+            if _uses_gradients(place.frame.f_code.co_names if loop is None else _names_in(loop), place):
                 return True
             if loop is not None:
                 return False
     return False
+
+
+def _uses_gradients(names: Sequence[str], place: Place, depth: int = _DEEPEST_HELPER) -> bool:
+    """Also in the functions and the methods that have those names."""
+    if any(map(_USES_GRADIENTS.search, names)):
+        return True
+    owner = type(variables.named(place.frame, "self"))
+    named = [
+        *(variables.named(place.frame, name) for name in names),
+        *(getattr_static(owner, name, None) for name in names),
+    ]
+    helpers = (value.__code__ for value in named if type(value) is types.FunctionType) if depth else ()
+    return any(_uses_gradients(code.co_names, place, depth - 1) for code in helpers)
+
+
+def reminder(scene: Scene) -> str:
+    """Where the evidence is too weak for more."""
+    is_in_eval_mode = scene.models and not any(model.training for model in scene.models)
+    if not is_in_eval_mode or scene.call.backward_frame is not None or not scene.account.of_activations:
+        return ""
+    return " The model is in eval mode: if this line needs no gradients, put it under `with torch.no_grad():`."
 
 
 def _loop_around(place: Place) -> ast.stmt | None:

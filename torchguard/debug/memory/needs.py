@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from ...explain.text import listing
 from ...runtime import internals, variables
+from ...runtime.origin import is_module
 from .optimizers import state_of, trained_by
 from .scene import Scene
 from .shortage import amount
@@ -53,6 +54,15 @@ def of_loading(scene: Scene) -> str | None:
     )
 
 
+def of_building_a_model(scene: Scene) -> str | None:
+    constructors = (frame for frame in reversed(scene.call.frames) if frame.f_code.co_name == "__init__")
+    model = next(filter(is_module, (variables.named(frame, "self") for frame in constructors)), None)
+    if model is None or scene.call.forward_frames:
+        return None
+    fact = f"{type(model).__name__} is being built on the GPU, and the weights do not fit."
+    return f"{fact} Delete any model that is no longer needed. {_SMALLER_MODEL}"
+
+
 def of_a_model_that_never_fits(scene: Scene) -> str | None:
     shortage = scene.shortage
     most = min(shortage.total, shortage.allowed or shortage.total)
@@ -65,7 +75,9 @@ def of_a_model_that_never_fits(scene: Scene) -> str | None:
     if training is None or training.total <= most:
         return None
     fact = f"With {training.optimizers}, this model can never fit: whatever the batch, a step needs {training}"
-    return f"{fact}, {room}. {_LESS_STATE}"
+    is_proven = scene.stepping is not None or any(map(state_of, scene.optimizers))
+    proviso = "" if is_proven else " That is so if all the parameters that it was given get gradients."
+    return f"{fact}, {room}.{proviso} {_LESS_STATE}"
 
 
 def of_the_optimizers_step(scene: Scene) -> str | None:
@@ -112,9 +124,8 @@ def _training(scene: Scene) -> Training | None:
     seen: set[int] = set()
     for optimizer in filter(None, [scene.stepping, *scene.optimizers]):
         for group in variables.attributes_of(optimizer).get("param_groups", ()):
-            trained = [
-                tensor for tensor in group["params"] if id(tensor) not in seen and _gets_a_gradient(scene, tensor)
-            ]
+            fresh = (tensor for tensor in group["params"] if id(tensor) not in seen)
+            trained = [tensor for tensor in fresh if _gets_a_gradient(scene, optimizer, tensor)]
             seen.update(map(id, trained))
             if size := sum(own_bytes(tensor, scene.shortage.gpu) for tensor in trained):
                 gradients += size
@@ -124,8 +135,12 @@ def _training(scene: Scene) -> Training | None:
     return Training(weights, gradients, int(state), " and ".join(dict.fromkeys(names))) if names else None
 
 
-def _gets_a_gradient(scene: Scene, parameter: torch.Tensor) -> bool:
-    return parameter.requires_grad and (scene.stepping is None or parameter.grad is not None)
+def _gets_a_gradient(scene: Scene, optimizer: Optimizer, parameter: torch.Tensor) -> bool:
+    """One that requires a gradient may still be unused, or be used only under `no_grad`."""
+    if scene.stepping is not None:
+        return parameter.grad is not None
+    state = variables.attributes_of(optimizer).get("state")
+    return parameter in state if state else parameter.requires_grad
 
 
 def _states_per_parameter(optimizer: Optimizer, group: dict[str, Any], gpu: int) -> float:

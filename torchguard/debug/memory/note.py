@@ -36,6 +36,8 @@ def _causes(scene: Scene, samples: Samples) -> tuple[list[str], tuple[Any, ...]]
     wasted = waste.causes(scene)
     if loading := needs.of_loading(scene):
         return [loading, *wasted], ()
+    if building := needs.of_building_a_model(scene):
+        return [building, *wasted], ()
     evaluating = None if wasted else evaluation.cause(scene)
     if not evaluating and (hopeless := needs.of_a_model_that_never_fits(scene)):
         return [hopeless], ()
@@ -64,4 +66,4 @@ def _about_expandable_segments(scene: Scene) -> list[str]:
         return ["expandable_segments will not help: even without fragmentation, this would not fit."]
     if waste.is_fragmented(scene):
         return []
-    return [f"expandable_segments will not help, unless the step all but fits: it could win back only {amount(size)}."]
+    return [f"expandable_segments will not help unless the step lacks less than {amount(size)} in all."]

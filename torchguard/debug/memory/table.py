@@ -95,8 +95,8 @@ def _request(scene: Scene) -> str:
     else:
         given = [outline(operand.tensor) for operand in call.operands][:_MOST_NAMES]
         what = "" if call.op is None else f"in {call.op}"
-        what += f"{' of' if what else 'with'} {listing(given)}" if given else ""
+        what += f" on {listing(given)}" if given else ""
     sites = [place.site for place in call.programs_places]
     users = next((site for site in sites if not stack.is_installed(site.file)), None)
     where = [f"at {site}" for site in sites[:1]] + ([f"from {users}"] if users and users != sites[0] else [])
-    return ", ".join(filter(None, [what, *where]))
+    return ", ".join(filter(None, [what.strip(), *where]))

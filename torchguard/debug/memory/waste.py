@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 from typing import Iterator
 
 from ...runtime import stack
@@ -12,6 +14,7 @@ from .shortage import GIB, amount
 
 _NOTABLE = 0.15  # of the memory. Freeing less would only move the failure to a later layer
 _NOTABLE_FOR_ANY_TENSOR = 0.3  # for one that shows no sign of being kept by mistake
+_CELL_OUTPUT = re.compile(r"(_{1,3}|_\d+|_oh|Out)\b")
 _OWN_CONTEXT = GIB  # about the most that CUDA and its libraries take in a process
 
 
@@ -85,9 +88,7 @@ def _of_variables(scene: Scene) -> Iterator[tuple[int, str]]:
         if held.role is Role.GRAPHS:
             yield held.size, _about_graphs(held)
         elif held.role is Role.RESULTS:
-            fact = f"`{held.name}` holds {amount(held.size)} in {held.steps:,} like items, such as {held.example}"
-            advice = "Move each to the CPU with .cpu(), or keep only what you compute from it."
-            yield held.size, f"{fact}. If it gains one in each step, that is {held.steps:,} steps' worth. {advice}"
+            yield held.size, _about_results(held)
         elif held.role is Role.WEIGHTS:
             advice = 'If it comes from torch.load, pass map_location="cpu". Otherwise move it to the CPU, or delete it.'
             fact = f"`{held.name}` holds {amount(held.size)} in tensors with the shapes of the weights."
@@ -96,18 +97,36 @@ def _of_variables(scene: Scene) -> Iterator[tuple[int, str]]:
             yield from _of_one_variable(scene, held)
 
 
+def _about_results(held: Held) -> str:
+    fact = f"`{held.name}` holds {amount(held.size)} in {held.steps:,} similar items, such as {held.example}."
+    growth = f"If it gains one in each step, that is {held.steps:,} steps' worth."
+    return f"{fact} {growth} Keep .detach().cpu() of each, or only what you compute from it.{_if_it_is_not_yours(held)}"
+
+
 def _about_graphs(held: Held) -> str:
     fact = f"`{held.name}` holds the graphs of {held.steps:,} forward passes, which take {amount(held.size)}."
-    verb = "Store" if held.is_a_container else "Add up"
+    verb = "store" if held.is_a_container else "add up"
     return (
-        f"{fact} {verb} .detach() or .item() of each result, or run those steps under torch.no_grad(). "
-        "If you need their gradients, call backward() in each step."
+        f"{fact} If you need only their values, {verb} .detach() or .item() of each, or use torch.no_grad(). "
+        "If you need their gradients, call backward() after fewer of them."
     )
 
 
 def _of_one_variable(scene: Scene, held: Held) -> Iterator[tuple[int, str]]:
     fact = f"`{held.name}`, {held.example}, takes {amount(held.size)}."
     if not held.is_an_operand:
-        yield held.size, f"{fact} Delete it, or move it to the CPU, if this step does not need it."
+        advice = "Delete it, or move it to the CPU, if this step does not need it."
     elif scene.call.op in ("cat", "concat", "concatenate"):
-        yield held.size, f"{fact} Each cat makes a longer copy of it, so gather the results on the CPU instead."
+        advice = "Each cat makes a longer copy of it, so gather the results on the CPU instead."
+    else:
+        return
+    yield held.size, f"{fact} {advice}{_if_it_is_not_yours(held)}"
+
+
+def _if_it_is_not_yours(held: Held) -> str:
+    if _CELL_OUTPUT.match(held.name):
+        return " IPython keeps each cell's output under that name, and `%reset -f out` drops them all."
+    if held.site is None or not stack.is_installed(held.site.file):
+        return ""
+    is_trainers = os.path.join("transformers", "trainer") in held.site.file
+    return f" That variable is at {held.site}." + " With Trainer, set eval_accumulation_steps." * is_trainers
