@@ -37,9 +37,11 @@ def said_in(error):
 @pytest.mark.parametrize(
     ("changes", "difference"),
     [
-        ({"image": torch.ones(1, 4, 4)}, 'sample["image"] is [1, 4, 4], and in most it is [3, 4, 4]'),
-        ({"label": None}, 'sample["label"] is None, and in most it is a number'),
-        pytest.param({"box": [0, 0, 1]}, 'sample["box"] has 3 items, and in most it has 4 items', marks=since(1, 7)),
+        ({"image": torch.ones(1, 4, 4)}, 'sample["image"] is [1, 4, 4], and in most samples it is [3, 4, 4]'),
+        ({"label": None}, 'sample["label"] is None, and in most samples it is a number'),
+        pytest.param(
+            {"box": [0, 0, 1]}, 'sample["box"] has 3 items, and in most samples it has 4 items', marks=since(1, 7)
+        ),
     ],
 )
 @pytest.mark.filterwarnings("ignore")
@@ -53,9 +55,9 @@ def test_a_missing_key_and_a_missing_sample_in_a_subset():
     data = samples()
     del data[5]["label"]
     data[7] = None
-    error = failure_of(Subset(data, [0, 1, 5, 2, 7, 3]), 6)
+    error = failure_of(Subset(data, [0, 1, 5, 2, 7, 3, 4, 6]), 6)
     assert 'dataset[5] (id "s5"): sample["label"] is missing' in said_in(error)
-    assert "dataset[7]: the sample is None, and in most it is a mapping\n" in said_in(error)
+    assert "dataset[7]: the sample is None, and in most samples it is a mapping\n" in said_in(error)
     assert notes.samples_named_in(error) == (5, 7)
 
 
@@ -63,6 +65,17 @@ def test_a_harmless_difference_is_not_blamed():
     data = samples(label=None)
     data[5]["remark"] = "blurred"
     assert notes.samples_named_in(failure_of(data)) == (6,)
+
+
+def test_what_is_usual_is_judged_by_the_dataset():
+    images = [torch.ones(1 if index in (40, 41, 42) else 3, 4, 4) for index in range(100)]
+    assert notes.samples_named_in(failure_of(images)) == (40, 41, 42)
+
+
+def test_a_sequence_of_the_wrong_width_among_those_of_many_lengths():
+    sequences = [torch.ones(1 + index % 7, 5 if index == 9 else 4) for index in range(40)]
+    error = failure_of(sequences, collate_fn=torch.nn.utils.rnn.pad_sequence)
+    assert "dataset[9]: the sample has size 5 in dimension 1, and in most samples it has size 4" in said_in(error)
 
 
 def sorts_and_pads(batch):

@@ -273,7 +273,14 @@ def moved_by_hand():
     return stack
 
 
+class Remembers(Block):
+    def forward(self, x):
+        self.last_input = x
+        return self.fc(x)
+
+
 INNOCENT = {
+    "the attribute holds the input": lambda: Net(Remembers()).cuda()(ones(4, 8)),
     "the model was never moved": lambda: Net(Positions(as_an_attribute))(ones(4, 8).cuda()),
     "the input was not moved": lambda: moved_by_hand()(ones(4, 8)),
     "the shape is wrong": lambda: Net(Stack(list)).cuda()(ones(4, 5)),

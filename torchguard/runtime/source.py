@@ -6,7 +6,7 @@ import ast
 import itertools
 import linecache
 from types import FrameType
-from typing import Iterator, NamedTuple
+from typing import Any, Iterator, NamedTuple
 
 from ..state.faults import unless_it_fails
 from .stack import Site
@@ -41,12 +41,16 @@ class Place(NamedTuple):
 def enclosing_statements(place: Place) -> list[ast.stmt]:
     """Outermost first. There are none without the source."""
     text = "".join(linecache.getlines(place.site.file, place.frame.f_globals))
-    node = unless_it_fails(lambda: ast.parse(text))
+    node: Any = unless_it_fails(lambda: ast.parse(text))
+    span = _span_of(place)
     found: list[ast.stmt] = []
     while isinstance(node, ast.AST):
         found += [node] if isinstance(node, ast.stmt) else []
         inner = (child for child in ast.iter_child_nodes(node) if not isinstance(child, ast.expr))
-        node = next((child for child in inner if _spans(child, place.line)), None)  # type: ignore[assignment]
+        on_the_line: list[Any] = [child for child in inner if _spans(child, place.line)]
+        if span is not None and on_the_line[1:]:  # statements that semicolons divide
+            on_the_line = [child for child in on_the_line if isinstance(child, ast.stmt) and _encloses(child, span)]
+        node = on_the_line[0] if on_the_line else None
     return found
 
 
@@ -96,7 +100,7 @@ def _in_this_scope(node: ast.AST) -> Iterator[ast.AST]:
             yield from _in_this_scope(child)
 
 
-def _encloses(node: ast.expr, span: Span) -> bool:
+def _encloses(node: ast.expr | ast.stmt, span: Span) -> bool:
     return (node.lineno, node.col_offset) <= span.start and span.end <= (node.end_lineno or 0, node.end_col_offset or 0)
 
 

@@ -23,7 +23,7 @@ from .loading import below_subsets, underlying
 from .memory import plain_copy
 from .parts import copy_of, own_name
 from .passes import is_in_torchs_order
-from .reloading import Loads, in_bounded_time
+from .reloading import Loads, in_bounded_time, spread_over
 
 HEADLINE = "this batch could not be collated"
 
@@ -31,6 +31,8 @@ _MOST_PARTS = 200  # of one sample
 _MOST_SAMPLES = 3
 _MOST_DIFFERENCES = 2
 _COMPANIONS = 2  # the sound samples beside which a suspect is tried
+_OTHERS = 16  # samples from all over the dataset, which show what is usual in it
+_USUAL = 0.75  # of the samples
 _MISSING = "is missing"
 _UNEQUAL_SIZES = re.compile(r"equal size|Sizes of tensors must|not resizable|sequence of length|inhomogeneous shape")
 
@@ -49,46 +51,55 @@ def about(collation: Collation, error: BaseException) -> Verdict | None:
     return in_bounded_time(owners, lambda loads: _Inquiry(collation, error, loads).verdict())
 
 
+class _Aspect(str):
+    """The last step of a path, for one thing about a shape. A sequence's length may vary, and its width not."""
+
+
 class _Inquiry:
     def __init__(self, collation: Collation, error: BaseException, loads: Loads) -> None:
         self._facts, self._error, self._loads = collation.facts, error, loads
         self._asked, self._samples = plain_copy(collation.indices), collation.samples
         self._indices: Sequence[Any] | None = None  # of each of the samples
+        others: list[Any] = []
         if self._facts.is_map_style and self._asked is not None:
-            indices, requests = samples_of(self._asked, self._facts)
-            if is_in_torchs_order(self._facts):
-                self._indices = indices
-            else:  # the collate function may have sorted the list, and changed the samples
-                self._load_again(indices, requests)
-        self._forms = [_form_of(sample, "can't be cast" in str(error)) for sample in self._samples]
+            indices = samples_of(self._asked, self._facts)[0]
+            # The collate function may have sorted the list, and changed the samples.
+            samples = self._samples if self._samples and is_in_torchs_order(self._facts) else self._load(indices)
+            if samples:
+                self._samples, self._indices = samples, indices
+            if all(type(index) is int for index in indices):
+                others = self._load([at for at in spread_over(self._facts.dataset, _OTHERS) if at not in indices])
+        self._pool = [*self._samples, *others]  # a batch's majority may be the odd ones of the dataset
+        self._forms = [_form_of(sample, "can't be cast" in str(error)) for sample in self._pool]
 
-    def _load_again(self, indices: Sequence[Any], requests: Sequence[Any]) -> None:
-        results = self._loads(self._facts, list, requests)
-        if len(results) == len(indices) and all(type(result) is list and len(result) == 1 for result in results):
-            self._samples, self._indices = [result[0] for result in results], indices
+    def _load(self, indices: Sequence[Any]) -> list[Any]:
+        """All of them, or none."""
+        results = self._loads(self._facts, list, [[index] for index in indices]) if indices else []
+        is_whole = len(results) == len(indices) and all(type(result) is list and len(result) == 1 for result in results)
+        return [result[0] for result in results] if is_whole else []
 
     def verdict(self) -> Verdict | None:
         if len(self._samples) < 2:
             return None
-        usual = _usual_parts(self._forms)
+        usual, batch = _usual_parts(self._forms), range(len(self._samples))
         differences = [_differences(form, usual) for form in self._forms]
         sound = [at for at, found in enumerate(differences) if not found][:_COMPANIONS]
         if sound and self._can_be_collated(sound):
-            suspects = (at for at, found in enumerate(differences) if found and self._loads.seconds_left())
+            suspects = (at for at in batch if differences[at] and self._loads.seconds_left())
             guilty = [at for at in suspects if not self._can_be_collated([*sound, at])]
-            if guilty and self._can_be_collated([at for at in range(len(self._samples)) if at not in guilty]):
+            if guilty and self._can_be_collated([at for at in batch if at not in guilty] or sound):
                 return self._accuse({at: differences[at] for at in guilty}, usual)
         return self._about_variety(usual)
 
     def _can_be_collated(self, positions: Sequence[int]) -> bool:
-        batch = [copy_of(self._samples[at]) for at in sorted(positions)]
+        batch = [copy_of(self._pool[at]) for at in sorted(positions)]
         return not isinstance(unless_it_fails(lambda: self._facts.collate(batch)), Exception)
 
     def _accuse(self, guilty: dict[int, list[Path]], usual: Form) -> Verdict:
         facts = []
         for at, paths in itertools.islice(guilty.items(), _MOST_SAMPLES):
             found = [
-                f"{_part(path)} {self._forms[at].get(path, _MISSING)}, and in most it {usual[path]}"
+                f"{_part(path)} {self._forms[at].get(path, _MISSING)}, and in most samples it {usual[path]}"
                 for path in paths[:_MOST_DIFFERENCES]
             ]
             facts.append(("sample", f"{self._name(at)}: {'; '.join(found)}"))
@@ -100,11 +111,13 @@ class _Inquiry:
 
     def _about_variety(self, usual: Form) -> Verdict | None:
         """Where there is no usual form, no sample is wrong."""
-        path = next((path for path in _paths_in(self._forms) if path not in usual), None)
+        forms = self._forms[: len(self._samples)]
+        varied = (path for path in _paths_in(forms) if len({form.get(path) for form in forms}) > 1)
+        path = next((path for path in varied if path not in usual), None)
         is_about_sizes = _UNEQUAL_SIZES.search(str(self._error))
         if path is None or not (is_about_sizes or internals.loaders.is_torchs_collate(self._facts.collate)):
             return None
-        first_of_each = {form.get(path, _MISSING): at for at, form in reversed(list(enumerate(self._forms)))}
+        first_of_each = {form.get(path, _MISSING): at for at, form in reversed(list(enumerate(forms)))}
         shown = sorted(first_of_each.items(), key=lambda pair: pair[1])[:_MOST_SAMPLES]
         fact = f"{_part(path)} {listing([f'{form} in {self._name(at)}' for form, at in shown])}"
         advice = "Make them alike: resize or pad them in the dataset, or in a collate_fn."
@@ -129,7 +142,8 @@ class _Inquiry:
 
 
 def _part(path: Path) -> str:
-    return f"sample{spelled(path)}" if path else "the sample"
+    steps = tuple(step for step in path if not isinstance(step, _Aspect))
+    return f"sample{spelled(steps)}" if steps else "the sample"
 
 
 def _form_of(sample: Any, with_dtypes: bool) -> Form:
@@ -138,6 +152,9 @@ def _form_of(sample: Any, with_dtypes: bool) -> Form:
     for path, value in itertools.islice(waiting, _MOST_PARTS):
         if isinstance(value, torch.Tensor) or type(value).__name__ in ("ndarray", "memmap"):
             form[path] = f"is {dtype_name(value)}{list(value.shape)}" if with_dtypes else f"is {list(value.shape)}"
+            form[(*path, _Aspect("rank"))] = f"has rank {len(value.shape)}"
+            for dim, size in enumerate(value.shape):
+                form[(*path, _Aspect("rank"), _Aspect(dim))] = f"has size {size} in dimension {dim}"
         elif isinstance(value, Mapping):
             form[path] = "is a mapping"
             waiting += [((*path, key), item) for key, item in value.items()]
@@ -156,10 +173,10 @@ def _paths_in(forms: Sequence[Form]) -> list[Path]:
 
 
 def _usual_parts(forms: Sequence[Form]) -> Form:
-    """Those that more than half of the samples agree on."""
+    """Those that nearly all the samples agree on."""
     counts = {path: collections.Counter(form.get(path, _MISSING) for form in forms) for path in _paths_in(forms)}
     commonest = {path: count.most_common(1)[0] for path, count in counts.items()}
-    return {path: form for path, (form, count) in commonest.items() if 2 * count > len(forms)}
+    return {path: form for path, (form, count) in commonest.items() if count >= _USUAL * len(forms)}
 
 
 def _differences(form: Form, usual: Form) -> list[Path]:

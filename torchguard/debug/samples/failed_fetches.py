@@ -73,9 +73,9 @@ def _explain_or_leave_for_later(error: BaseException) -> Any:
     collation = _collation_behind(error)
     if collation is None:
         return None
-    if not is_in_torchs_order(collation.facts):
-        return plain_copy(collation.indices) if collation.facts.is_map_style else None
-    if note := explain_collation(error):
+    if collation.facts.is_map_style:
+        return plain_copy(collation.indices)
+    if is_in_torchs_order(collation.facts) and (note := explain_collation(error)):
         notes.add_note(error, notes.PREFIX + note)
     return None
 

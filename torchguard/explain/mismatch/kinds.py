@@ -29,6 +29,7 @@ _WORDS = {
         r"Tensor for .* is on CPU, but expected",
         r"Expected .* to have the same device",
         r"module must have its parameters and buffers on device",
+        r"argument should be a 1D CPU int64 tensor|device type for generator but found",
         r"can't convert \S+ (device type )?tensor to numpy",
     ),
     Mismatch.DTYPE: (
@@ -59,7 +60,9 @@ _WORDS = {
         r"doesn't match the broadcast shape",
         r"shape '.*' is invalid for input of size|cannot reshape tensor of",
         r"Sizes of tensors must match|Tensors must have same number of dimensions|stack expects each tensor",
-        r"split_with_sizes expects",
+        r"split_with_sizes expects|the number of sizes provided|must be a \dD tensor|must be a matrix",
+        r"must have the same number of (spatial )?dimensions|Size does not match at dimension",
+        r"Expected key_padd\w+_mask|Expected `(attn|key_padding)_mask` shape",
         r"Dimension out of range|too many indices for tensor",
         r"number of dim(ension)?s .*(in permute|does not match the length)",
         r"shape mismatch: (value tensor|indexing tensors)|The shape of the (\w+ )?(attn_)?mask",

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import collections
+import dis
 import itertools
+import types
 from typing import Any, Iterator, NamedTuple, Sequence
 
 from torch import Tensor
@@ -94,9 +96,20 @@ def _trait(tensor: Tensor, kind: Mismatch) -> str | None:
 
 def _has_moved_on(stray: Stray, trait: str | None, others: set[str | None], kind: Mismatch, tree: ModelTree) -> bool:
     """Whether the rest of the model is where the other operands are."""
+    if _is_set_after_construction(stray) or (kind is Mismatch.DTYPE and trait != "float32"):
+        return False  # it is data, or has been given its dtype, and registering it would mend nothing
     registered = registered_in(stray.owner) or registered_in(tree.model_of(stray.owner))
     traits = {_trait(tensor, kind) for tensor in registered} - {None}
     return trait not in traits and bool(traits & others) if traits else trait == "cpu" and bool(others)
+
+
+def _is_set_after_construction(stray: Stray) -> bool:
+    if isinstance(stray.value, (Module, Parameter)):
+        return False
+    members = (member for kind in type(stray.owner).__mro__ for member in vars(kind).values())
+    methods = (member for member in members if type(member) is types.FunctionType and member.__name__ != "__init__")
+    stores = (step for method in methods if stray.path[0] in method.__code__.co_names for step in dis.Bytecode(method))
+    return any(step.opname == "STORE_ATTR" and step.argval == stray.path[0] for step in stores)
 
 
 def _advice(stray: Stray, trait: str | None, kind: Mismatch, tree: ModelTree) -> str:
