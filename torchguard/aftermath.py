@@ -39,6 +39,9 @@ class Witness(Protocol):
     def saw_unraised(self, error: BaseException) -> None:
         """A kernel's failure that came to light only at an abort or at exit."""
 
+    def saw_sigterm(self) -> None:
+        """A framework is ending the run for it."""
+
 
 witnesses: list[Witness] = []
 
@@ -87,6 +90,9 @@ def _say(text: str) -> None:
 class _Listener:
     def before_cleanup(self, error: BaseException) -> None:
         _ask_each(_OF_THE_SCENE, error)
+        if type(error).__name__ == "SIGTERMException":  # Lightning's, with which the process exits with status 0
+            for witness in witnesses:
+                witness.saw_sigterm()
 
     def before_traceback(self, error: BaseException) -> None:
         explain(error)

@@ -14,7 +14,7 @@ from ..support import python, script, since
 pytestmark = pytest.mark.slow
 
 START = """
-import atexit, contextlib, json, os, signal, subprocess, sys, threading, time
+import atexit, contextlib, functools, json, os, pickle, signal, subprocess, sys, threading, time
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -62,6 +62,16 @@ ENDINGS = {
     "Ctrl-C": ("raise KeyboardInterrupt", -signal.SIGINT, "terminated", None),
     "SIGTERM": ("die_of(signal.SIGTERM)", -signal.SIGTERM, "terminated", None),
     "a handler of SIGTERM": ("signal.signal(15, lambda *_: sys.exit(0)); die_of(15)", 0, "terminated", None),
+    "a partial handler": (
+        "signal.signal(15, functools.partial(lambda status, *_: sys.exit(status), 0)); die_of(15)",
+        *(0, "terminated", None),
+    ),
+    "exit in a class": (
+        "type('App', (), {'quit': pickle.loads(pickle.dumps(sys.exit))})().quit(0)",
+        0,
+        "finished",
+        None,
+    ),
     "SIGKILL": ("die_of(signal.SIGKILL)", -signal.SIGKILL, "running", None),
 }
 
@@ -82,7 +92,7 @@ def test_a_refusal_with_its_whole_message_and_its_sample(tmp_path):
 
 
 def test_another_error_with_its_note_and_its_sample(tmp_path):
-    failure = run(tmp_path, "list(DataLoader([torch.ones(n) for n in (2, 2, 3)], 3))")[1]["failure"]
+    failure = run(tmp_path, "list(DataLoader([torch.ones(n) for n in (2, 2, 3, 2)], 4))")[1]["failure"]
     assert "stack expects" in failure["message"] and "dataset[2]" in failure["note"] and failure["samples"] == [2]
 
 
@@ -105,6 +115,12 @@ def test_a_bad_label_that_nothing_waited_for(then, stand_in, tmp_path):
     assert (record["outcome"], record["errors"], failure["samples"]) == ("failed", {}, [5])
     assert "target[1] is 7" in f"{failure['message']} {failure['note']}"
     assert record["versions"]["card"] == torch.cuda.get_device_name()
+
+
+def test_an_earlier_record_does_not_pass_for_that_of_a_run_that_dies_at_once(tmp_path):
+    run(tmp_path, "")
+    python("-m", "torchguard", "run", "--report-file", "r.json", script(tmp_path, "import nothing"), cwd=tmp_path)
+    assert not (tmp_path / "r.json").exists()
 
 
 def test_a_ranks_children_leave_its_file_alone(tmp_path):

@@ -1,3 +1,5 @@
+import json
+
 import lightning
 import pytest
 import torch
@@ -5,7 +7,7 @@ from torch import nn
 
 import torchguard
 
-from ..support import raises_plainly, refusal
+from ..support import python, raises_plainly, refusal, script
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -65,3 +67,14 @@ def test_finite_stays_quiet_and_sees_the_gradients_of_a_closure(level):
     with torchguard.guard(finite=level) as report:
         assert fit(ignore_index=255) == expected
     assert report.checks["finite"] == 8
+
+
+def test_the_record_of_a_run_that_stops_for_sigterm(tmp_path):
+    code = f"""
+        import os, signal
+        from {__name__} import Segmenter, fit
+        Segmenter.on_train_batch_start = lambda *_: os.kill(os.getpid(), signal.SIGTERM)
+        fit(ignore_index=255)
+    """
+    python("-m", "torchguard", "run", "--report-file", tmp_path / "r.json", script(tmp_path, code))
+    assert json.loads((tmp_path / "r.json").read_text())["outcome"] == "terminated"

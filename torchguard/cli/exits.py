@@ -12,8 +12,8 @@ import weakref
 from types import FrameType
 from typing import Any, Callable, NoReturn
 
-from ..runtime import stack
-from ..state.faults import attempt
+from ..runtime import stack, variables
+from ..state.faults import attempt, signal_handed_to
 
 _RETURNS = {opcode.opmap.get(name) for name in ("RETURN_VALUE", "RETURN_CONST")}
 _TOKEN = "_torchguard_token"
@@ -23,6 +23,29 @@ class _Token:
     """It lives as long as its SystemExit, which takes no weak reference, and whose traceback must not be kept."""
 
 
+class _Watched:
+    """Like the function that it stands for, it does not become a method in a class, and it can be pickled."""
+
+    def __init__(self, exit: Callable[..., NoReturn], path: str, note: Callable[[SystemExit], None]) -> None:
+        functools.update_wrapper(self, exit, updated=())
+        self._exit, self._note = exit, note
+        self.__module__, self.__name__ = path.split(".")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        try:
+            self._exit(*args, **kwargs)
+        except SystemExit as request:
+            if threading.current_thread() is threading.main_thread():
+                attempt(functools.partial(self._note, request), "noting an exit")
+            raise
+
+    def __reduce__(self) -> str:
+        return self.__name__
+
+    def __repr__(self) -> str:
+        return repr(self._exit)
+
+
 class Exits:
     def __init__(self, on_call: Callable[[SystemExit], None]) -> None:
         self._on_call = on_call
@@ -30,27 +53,14 @@ class Exits:
         self._calls = 0
 
     def watch(self) -> None:
-        """With plain functions, since a program may pickle `sys.exit` as the target of a process."""
-        sys.exit = self._watched(sys.exit)
-        if hasattr(builtins, "exit"):
-            type(builtins.exit).__call__ = self._watched(type(builtins.exit).__call__)  # type: ignore[method-assign]
+        for module, name in ((sys, "exit"), (builtins, "exit"), (builtins, "quit")):
+            if hasattr(module, name):
+                setattr(module, name, _Watched(getattr(module, name), f"{module.__name__}.{name}", self._note))
 
     def has_ended_the_program(self) -> bool:
         """Whether the last call did, and was not caught."""
         frame = self._outermost
         return frame is not None and frame.f_code.co_code[frame.f_lasti] not in _RETURNS
-
-    def _watched(self, exit: Callable[..., NoReturn]) -> Callable[..., NoReturn]:
-        @functools.wraps(exit)
-        def watched(*args: Any, **kwargs: Any) -> NoReturn:
-            try:
-                exit(*args, **kwargs)
-            except SystemExit as request:
-                if threading.current_thread() is threading.main_thread():
-                    attempt(functools.partial(self._note, request), "noting an exit")
-                raise
-
-        return watched
 
     def _note(self, request: SystemExit) -> None:
         self._calls += 1
@@ -66,5 +76,7 @@ class Exits:
 
 
 def is_handling_a_signal_to_stop() -> bool:
-    handlers = [getattr(signal.getsignal(number), "__code__", None) for number in (signal.SIGTERM, signal.SIGINT)]
-    return any(frame.f_code in handlers for frame in stack.frames())
+    frames = list(stack.frames())
+    handed = [signal_handed_to(frame, interrupted) for frame, interrupted in zip(frames, frames[1:])]
+    variables.let_go_of(frames)
+    return signal.SIGTERM in handed or signal.SIGINT in handed

@@ -87,6 +87,8 @@ def _run(options: argparse.Namespace) -> int:
         report_file=report_file,
         first_process=os.getpid(),
     )
+    if report_file and "RANK" not in os.environ and os.path.isfile(report_file):
+        os.remove(report_file)  # if the program dies before it imports torch, this would pass for its record
     try:
         return run.run(command, run_options)
     except OSError as error:

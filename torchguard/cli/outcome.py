@@ -52,6 +52,7 @@ class Outcomes:
         self._exits = exits.Exits(self._note_an_exit)
         self._of_exit: Outcome | None = None
         self.of_a_kernel: Outcome | None = None  # that failed with no error to show for it
+        self.of_a_signal: Outcome | None = None
 
     def watch_exits(self) -> None:
         self._exits.watch()
@@ -59,7 +60,7 @@ class Outcomes:
     def known(self) -> Outcome | None:
         if (error := uncaught_error()) is not None:
             return failed_with(error)
-        return (self._of_exit if self._exits.has_ended_the_program() else None) or self.of_a_kernel
+        return (self._of_exit if self._exits.has_ended_the_program() else None) or self.of_a_kernel or self.of_a_signal
 
     def _note_an_exit(self, request: SystemExit) -> None:
         handled = request.__context__

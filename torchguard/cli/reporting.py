@@ -45,6 +45,9 @@ class Reporter:
         self._outcomes.of_a_kernel = self._outcomes.of_a_kernel or outcome.failed_with(error)
         self._update()
 
+    def saw_sigterm(self) -> None:
+        self._outcomes.of_a_signal = TERMINATED
+
     def _update(self) -> None:
         if os.getpid() == self._process:
             with self._lock:

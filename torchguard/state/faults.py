@@ -24,7 +24,8 @@ def is_interruption(error: BaseException) -> bool:
     handlers = [getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()]
     frames = [step.tb_frame for step in steps]
     return any(
-        frame.f_code in handlers or _was_handed(frame, interrupted) for interrupted, frame in zip(frames, frames[1:])
+        frame.f_code in handlers or signal_handed_to(frame, interrupted)
+        for interrupted, frame in zip(frames, frames[1:])
     )
 
 
@@ -38,10 +39,11 @@ def _is_a_raise_statement(step: TracebackType) -> bool:
     return step.tb_frame.f_code.co_code[step.tb_lasti] == opcode.opmap["RAISE_VARARGS"]
 
 
-def _was_handed(frame: FrameType, interrupted: FrameType) -> bool:
+def signal_handed_to(frame: FrameType, interrupted: FrameType) -> int | None:
     """A handler is called with a signal's number and the frame that it interrupts. It may since have been removed."""
     values = [item for value in frame.f_locals.values() for item in (value if type(value) is tuple else [value])]
-    return any(value is interrupted and isinstance(number, int) for number, value in zip(values, values[1:]))
+    handed = (number for number, value in zip(values, values[1:]) if value is interrupted and isinstance(number, int))
+    return next(handed, None)
 
 
 def absorb(error: Exception, task: str) -> None:
