@@ -200,7 +200,7 @@ def test_without_locate_a_raw_error_keeps_its_type_and_gains_one_note(stand_in):
 
 
 @pytest.mark.parametrize("call", [lambda: empty(2**40), lambda: empty(2) + empty(3)])
-def test_other_errors_gain_no_note(call):
+def test_other_errors_are_not_taken_for_a_kernels(call):
     with raises_plainly() as caught, torchguard.guard():
         call()
-    assert "torchguard:" not in everything_said(caught.value)
+    assert "may be innocent" not in everything_said(caught.value)

@@ -64,6 +64,11 @@ class FailedCall:
         self.frames = list(first_of_each)
         self.programs_places = [place for place in self.places if not stack.is_plumbing(place.site.file)]
 
+    @functools.cached_property
+    def innermost_line(self) -> Place:
+        """The innermost place whose source can be read."""
+        return next((place for place in self.places if place.site.source()), self.places[0])
+
     @property
     def is_raised_by_torch(self) -> bool:
         """Or by other compiled code, which leaves no frame either."""

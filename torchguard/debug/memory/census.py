@@ -99,7 +99,7 @@ class Census:
         for graph in graphs:
             self._count_activations(graph)
         shapes = {tensor.shape for member in self.tree.members.values() for tensor in parameters_of(member.module)}
-        for holder in sorted(holders, key=lambda holder: (not holder.root.is_in_forward, -counts.get(holder, 0))):
+        for holder in sorted(holders, key=lambda holder: (holder.precedence(), -counts.get(holder, 0))):
             count = counts.get(holder, 0)
             self._hold(holder, self._role_of(holder, count, shapes, holder in spent), count)
 

@@ -27,7 +27,7 @@ def of_one_huge_request(scene: Scene) -> str | None:
     if scene.share(size) < _HUGE or scene.stepping is not None:
         return None
     fact = f"One request is {amount(size)}, of the {amount(scene.shortage.capacity)} that torch could have."
-    place = call.places[0]
+    place = call.innermost_line
     if call.is_in_a_backward_formula:
         is_blown_up = size >= _BLOWN_UP * scene.account.of_the_step and size > scene.account.of_the_models
         return f"{fact} It is far more than the forward pass kept. Compute that op in pieces." if is_blown_up else None

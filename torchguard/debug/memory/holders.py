@@ -9,6 +9,7 @@ from typing import Iterable
 from torch import Tensor
 
 from ...explain.model_tree import ModelTree
+from ...runtime import stack
 from ...runtime.batches import Attribute, Path, spelled
 from ...runtime.internals.autograd import sequence_number
 from .reach import Reached, Root
@@ -48,6 +49,11 @@ class Holder:
         """Whether it may have been built up in a loop, as by `total += loss`."""
         graphs = (tensor for tensor in self.tensors if tensor.grad_fn is not None)
         return any(tensor.numel() == 1 or type(tensor.grad_fn).__name__.startswith(_SUMS) for tensor in graphs)
+
+    def precedence(self) -> int:
+        """A tensor with several holders goes to the lowest: the forward pass, then the program, and then torch."""
+        is_torchs = self.root.site is not None and stack.is_plumbing(self.root.site.file)
+        return 0 if self.root.is_in_forward else 2 if is_torchs else 1
 
     def age(self) -> int:
         """The lower, the later its newest graph was made."""

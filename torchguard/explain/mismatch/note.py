@@ -58,7 +58,7 @@ def _within_torch(call: FailedCall) -> list[Operand]:
     if call.layer is not None:
         given = [*call.operands, *_own_tensors(call.layer)]
         return [operand._replace(name=f"{call.op}'s {operand.name}") for operand in given]
-    innermost = call.places[0]
+    innermost = call.innermost_line
     if not stack.is_torchs(innermost.site.file):
         return []
     given = call.operands if innermost.site.file == stack.FUNCTIONAL else operands.of_operation(innermost)
