@@ -329,7 +329,7 @@ def test_hundreds_of_graphs_fit_and_running_out_is_said(gpu_values, monkeypatch,
 @new
 @pytest.mark.loses_context
 def test_no_byte_is_taken_for_a_copy_that_never_arrived(gpu_values):
-    stamps_first_byte = ring._STAMP % 256
+    stamps_first_byte = ring.STAMP % 256
     logits, label = empty(1, 3), torch.tensor([stamps_first_byte], dtype=torch.uint8).cuda()
     assert lost(lambda: F.cross_entropy(logits, label)).startswith(f"cross_entropy: target[0] is {stamps_first_byte}")
 
@@ -372,7 +372,7 @@ def test_it_waits_on_a_torch_whose_kernel_has_no_assert(call, asserts_from):
 
 @new
 def test_it_always_waits_on_rocm_and_says_that_a_graph_there_is_unchecked(monkeypatch):
-    monkeypatch.setattr(enforcing, "_CAN_ASSERT", False)
+    monkeypatch.setattr(enforcing, "CAN_ASSERT", False)
     x, good, bad = empty(3), gpu(0), gpu(7)
     with torchguard.guard(wait=False) as report:
         with pytest.raises(torchguard.InvalidInputError):

@@ -1,10 +1,8 @@
 """The known-bad table's decisions, for builds and limits that cannot be run here."""
 
-import random
 from types import SimpleNamespace
 
 import pytest
-import torch
 
 from torchguard import rules
 from torchguard.reroute import limits
@@ -159,30 +157,3 @@ def test_a_graph_cannot_reach_a_silently_wrong_kernel_unseen(row):
 
     of_its_name = [rule for rule in rules.RULES if rule.name == row.rule and not rule.checks_values]
     assert any(sees_it(rule) for rule in of_its_name if not row.forms or rule.sizes.form in row.forms)
-
-
-def _arguments_for(rule, draw):
-    def tensor():
-        x = torch.empty([draw((1, 2)) for _ in range(4)], dtype=draw((torch.float32, torch.float64)))
-        return draw((x, x.transpose(1, 3)))
-
-    if rule.name == "attention":
-        key = draw((tensor(), tensor()[:, :1].expand(-1, 2, -1, -1)))
-        return tensor(), key, tensor(), draw((None, tensor(), torch.empty(2, 16)[:, :2])), draw((0.0, 0.1))
-    if rule.name == "softmax":
-        return tensor().repeat(1, 1, 1, draw((1, 3))), draw((1, -1))
-    return tensor(), [draw((1, 3)), draw((1, 3))]
-
-
-KEYED = [rule for rule in rules.RULES if not rule.checks_values and rule.sizes.key_of]
-
-
-@pytest.mark.parametrize("rule", KEYED, ids=lambda rule: rule.sizes.__name__)
-def test_calls_with_one_key_have_the_same_measures(rule):
-    measures = sorted({row.measure for row in LIMITS if row.rule == rule.name})
-    draw, seen = random.Random(0).choice, {}
-    for _ in range(1500):
-        args = _arguments_for(rule, draw)
-        measured = [getattr(rule.sizes(*args), measure) for measure in measures]
-        assert seen.setdefault(rule.sizes.key_of(*args), measured) == measured
-    assert measures and 1 < len(seen) < 1500

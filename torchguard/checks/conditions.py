@@ -65,3 +65,11 @@ class Condition(NamedTuple):
             return values
         values = values.long()
         return values.masked_fill(values == self.ignore, self.low)
+
+
+def decreases_in(offsets: torch.Tensor, first_is_zero: bool) -> torch.Tensor:
+    """Marks those that are less than the one before. embedding_bag on CUDA reads the first as 0, whatever it holds."""
+    start = 2 if first_is_zero else 1
+    decreases = torch.zeros_like(offsets, dtype=torch.bool)
+    torch.lt(offsets[..., start:], offsets[..., start - 1 : -1], out=decreases[..., start:])
+    return decreases

@@ -27,7 +27,7 @@ OLD_CAPTURE = "calls captured in a CUDA graph before torch 2.4, and their replay
 ROCM_CAPTURE = "calls captured in a graph on ROCm, where a kernel may not assert"
 
 # On ROCm, torch defines a kernel's assert as nothing, or in recent releases as an abort of the whole process.
-_CAN_ASSERT = BUILD.backend is not Backend.ROCM
+CAN_ASSERT = BUILD.backend is not Backend.ROCM
 _CPU = torch.device("cpu")
 _LARGEST_TABLE = 2**31  # rows; times the other sizes of the values, it has to fit in 64 bits
 _site_text = functools.lru_cache(maxsize=4096)(str)
@@ -52,7 +52,7 @@ def enforce(policy: Policy, requests: Sequence[Request], cpu_error: Exception | 
                     slots.append(slot)
         found = _read(policy, to_read) if to_read else None
     except Exception as error:
-        _could_not_screen(policy, requests[0], error)
+        could_not_screen(policy, requests[0], error)
         return slots
     if found:
         from .refusing import refuse_the_first
@@ -66,7 +66,7 @@ def _is_read_now(policy: Policy, check: Check) -> bool:
         return True
     if captures.underway or internals.cuda.stream_is_capturing():
         return False
-    if policy.wait or not _CAN_ASSERT:
+    if policy.wait or not CAN_ASSERT:
         return True
     gets_our_assert = check.request.traced or check.request.rule.is_explicit
     return not (check.kernel_asserts or gets_our_assert)
@@ -76,7 +76,7 @@ def _record(policy: Policy, check: Check) -> Slot | None:
     if not HAS_DISPATCHER_HOOKS:
         policy.tell_unchecked(OLD_CAPTURE)
         return None
-    if not _CAN_ASSERT:
+    if not CAN_ASSERT:
         policy.tell_unchecked(ROCM_CAPTURE)
     postmortem.arm()
     traced = check.request.traced
@@ -114,7 +114,7 @@ def _assert_on_device(condition: Condition) -> None:
         )
 
 
-def _could_not_screen(policy: Policy, request: Request, error: Exception) -> None:
+def could_not_screen(policy: Policy, request: Request, error: Exception) -> None:
     if isinstance(error, SilentlyPassed):
         raise postmortem.silent_pass(error.finding) from None
     if isinstance(error, GuardError) or faults.is_interruption(error):

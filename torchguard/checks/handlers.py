@@ -13,7 +13,7 @@ from ..state.policy import Policy
 from .enforcing import enforce
 from .postmortem import postmortem
 from .request import Request
-from .ring import withdraw
+from .ring import Slot, withdraw
 from .value_rule import ValueRule
 
 
@@ -48,11 +48,16 @@ def _check_then_run(active: Policy, rule: ValueRule, call: Call, args: Args, kwa
     try:
         return call(*args, **kwargs)
     except Exception as error:
-        if slots and not is_interruption(error):
-            if device.is_kernel_failure(error) and (explained := postmortem.kernel_error(error)):
-                raise explained from error
-            withdraw(slots)
+        answer_for(slots, error)
         raise
+
+
+def answer_for(slots: list[Slot], error: Exception) -> None:
+    """An op has failed after these were recorded. Unless the records explain that, it never ran on their values."""
+    if slots and not is_interruption(error):
+        if device.is_kernel_failure(error) and (explained := postmortem.kernel_error(error)):
+            raise explained from error
+        withdraw(slots)
 
 
 def _run_then_explain(active: Policy, rule: ValueRule, call: Call, args: Args, kwargs: Options) -> Any:

@@ -25,7 +25,7 @@ class Postmortem:
     """It keeps each explanation until someone is known to have seen it: the program may swallow any error."""
 
     def __init__(self) -> None:
-        self._is_armed = False
+        self.is_armed = False
         self._of_lost_context: str | None = None
         self._of_silent_pass: str | None = None  # the first
         self._shown: set[str] = set()
@@ -33,15 +33,15 @@ class Postmortem:
 
     def arm(self) -> None:
         """Called before each record that nothing waits for. It stays armed, since a CUDA graph goes on recording."""
-        if not self._is_armed:
-            self._is_armed = True
+        if not self.is_armed:
+            self.is_armed = True
             from ..explain import invalid_input  # noqa: F401  an abort is no time to import
 
             endings.listen_to_the_end()
 
     def explain_error(self, error: BaseException) -> str | None:
         """None if nothing was recorded, or the context has survived, so that no assert has failed."""
-        raw = next(filter(kernel_errors.is_raw, notes.chain_of(error)), None) if self._is_armed else None
+        raw = next(filter(kernel_errors.is_raw, notes.chain_of(error)), None) if self.is_armed else None
         if raw is None:
             return None
         with policy.own_work(), internals.modes.unobserved():

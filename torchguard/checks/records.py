@@ -9,9 +9,9 @@ import torch
 
 from ..explain.finding import Finding, Requirement, Survey
 from ..runtime.origin import Origin
-from ..runtime.tensors import Outline, compact, unravel, widened
+from ..runtime.tensors import Outline, Shape, compact, unravel, widened
 from . import findings
-from .conditions import Condition
+from .conditions import Condition, decreases_in
 from .request import Check
 from .ring import Slot
 from .survey import take_survey
@@ -23,19 +23,22 @@ _INT32 = 2**31
 class Packing(NamedTuple):
     """How the values were copied."""
 
-    digested_shape: torch.Size | None  # of values that were too many to copy
+    digested_shape: Shape | None  # of values that were too many to copy
     is_marked: bool
     never_read: tuple[int, ...]
+    must_ascend: bool = False  # the reader marks those that do not
 
 
 class Record(NamedTuple):
-    """It holds no tensor and no frame."""
+    """It holds no tensor and no frame. The compiled front makes these too, and gives the fields in this order."""
 
     op_path: str
     requirement: Requirement
-    shape: torch.Size  # of the values
-    passed_shape: torch.Size  # of the argument, before the op reshaped it
-    described: Outline  # the subject, or else the argument
+    shape: Shape  # of the values
+    passed_shape: Shape  # of the argument, before the op reshaped it
+    described_shape: Shape  # of the subject, or else of the argument, as are the next two
+    described_dtype: torch.dtype
+    described_device: torch.device
     has_subject: bool
     origin: Origin
     packing: Packing
@@ -48,10 +51,17 @@ def make(check: Check, origin: Origin, must_be_small: bool) -> tuple[Record, tor
     """The record, and the tensor whose copy belongs to it."""
     request, condition = check
     packing, to_copy = _pack(condition, must_be_small)
-    shape, passed_shape = condition.values.shape, request.passed_shape(condition)
-    described, has_subject = Outline.of(condition.described), condition.subject is not None
     record = Record(
-        request.op_path, condition.requirement, shape, passed_shape, described, has_subject, origin, packing
+        op_path=request.op_path,
+        requirement=condition.requirement,
+        shape=condition.values.shape,
+        passed_shape=request.passed_shape(condition),
+        described_shape=condition.described.shape,
+        described_dtype=condition.described.dtype,
+        described_device=condition.described.device,
+        has_subject=condition.subject is not None,
+        origin=origin,
+        packing=packing,
     )
     return record, to_copy
 
@@ -100,9 +110,9 @@ def finding_in(slot: Slot) -> Finding | None:
         record.op_path,
         record.requirement,
         survey,
-        shape=record.shape,
+        shape=torch.Size(record.shape),
         passed_shape=record.passed_shape,
-        described=record.described,
+        described=Outline(record.described_shape, record.described_dtype, record.described_device),
         has_subject=record.has_subject,
         origin=record.origin,
         values=values,
@@ -115,6 +125,8 @@ def _condition_of_copy(record: Record, copy: torch.Tensor) -> Condition:
     condition = Condition(
         required.kind, required.argument, values, low=required.low, high=required.high, ignore=required.ignore
     )
+    if record.packing.must_ascend:
+        marked = decreases_in(values, first_is_zero=0 in record.packing.never_read)
     if record.packing.never_read:  # no assert came of these, so they must not take the blame for another
         marked = condition.is_bad(values) if marked is None else marked
         for position in record.packing.never_read:

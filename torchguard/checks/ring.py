@@ -1,7 +1,7 @@
 """Pinned host memory that copies from one GPU land in, in stream order, without anything waiting for them.
 
 A slot is stamped before its copy is queued. Nothing runs after a failed assert, so a stamp that is still there tells a
-copy that never arrived from one that did.
+copy that never arrived from one that did. The compiled front adds slots too, in its `ring.h`.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import ctypes
 import functools
 import math
 import threading
-from typing import Any, Callable, Iterable, NamedTuple
+from typing import Any, Callable, Iterable, NamedTuple, Sequence
 
 import torch
 
@@ -22,7 +22,7 @@ SEGMENT_WORDS = (2 << 20) // WORD
 SLOTS_PER_SEGMENT = 512  # bounds the Python objects, which outweigh small copies
 GRAPH_WORDS = (16 << 20) // WORD
 MOST_GRAPH_SLOTS = 1 << 14
-_STAMP = -0x63C48E1A2DB07959  # arbitrary, and unlike the patterns that fill unused memory
+STAMP = -0x63C48E1A2DB07959  # arbitrary, and unlike the patterns that fill unused memory
 
 
 class Slot(NamedTuple):
@@ -30,14 +30,15 @@ class Slot(NamedTuple):
     store: Store
     first: int  # word
     last: int
-    shape: torch.Size
+    shape: Sequence[int]
     dtype: torch.dtype
 
     def has_arrived(self) -> bool:
-        return self.store.words[self.first] != _STAMP and self.store.words[self.last] != _STAMP
+        return self.store.words[self.first] != STAMP and self.store.words[self.last] != STAMP
 
     def read(self) -> torch.Tensor:
-        return self.store.memory[self.first : self.last + 1].view(self.dtype)[: self.shape.numel()].view(self.shape)
+        elements = self.store.memory[self.first : self.last + 1].view(self.dtype)
+        return elements[: math.prod(self.shape)].view(self.shape)
 
 
 class _Layout(NamedTuple):
@@ -75,7 +76,7 @@ class Store:
             if is_full and not self._make_room():
                 return None
             first, last = self._free, self._free + layout.words - 1
-            self.words[first] = self.words[last] = _STAMP
+            self.words[first] = self.words[last] = STAMP
             layout.cursor.as_strided_(shape, layout.strides, first * layout.elements_per_word)
             layout.cursor.copy_(tensor, non_blocking=True)
             self._free = last + 1
@@ -151,7 +152,7 @@ class Ring(Store):
         return True
 
     def _have_arrived(self, slots: list[Slot]) -> bool:
-        return _STAMP not in [self.words[slot.last] for slot in slots]
+        return STAMP not in [self.words[slot.last] for slot in slots]
 
 
 def withdraw(slots: Iterable[Slot]) -> None:

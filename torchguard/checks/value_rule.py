@@ -6,6 +6,7 @@ from typing import Any, Callable, Iterable
 
 from ..runtime.calls import Rule
 from .conditions import Condition
+from .screens import Screen
 
 Conditions = Callable[..., Iterable[Condition]]
 
@@ -29,6 +30,7 @@ class ValueRule(Rule):
     takes_sparse: it also concerns sparse COO tensors.
     waits_for_import: the library whose ops these are.
     behind: a limit rule for the same ops. An op has one hook, so that rule is served by this one's.
+    screen: its conditions as data, by which the compiled front passes the ordinary calls.
     """
 
     checks_values = True
@@ -48,6 +50,7 @@ class ValueRule(Rule):
         calls: str = "",
         waits_for_import: str = "",
         behind: Any = None,
+        screen: Screen | None = None,
     ) -> None:
         super().__init__(name, ops, conditions)
         self.reads, self.calls = reads.split(), frozenset(calls.split())
@@ -55,3 +58,4 @@ class ValueRule(Rule):
         self.above_autograd, self.takes_sparse = above_autograd, takes_sparse
         self.waits_for_import = tuple(waits_for_import.split())
         self.behind: Rule | None = behind
+        self.screen = screen

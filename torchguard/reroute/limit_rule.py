@@ -58,6 +58,12 @@ class LimitRule(Rule):
         rows = (row for row in rows if not row.forms or self.sizes.form in row.forms)
         return [row for row in rows if self.sizes.is_backward_kernel or not (self.inner and row.backward)]
 
+    @property
+    def floors(self) -> dict[str, float]:
+        """For each measure, the least value at which some row applies."""
+        rows = self.limits
+        return {row.measure: min(other.at for other in rows if other.measure == row.measure) for row in rows}
+
     def is_needed(self) -> bool:
         return BUILD.backend is not Backend.CPU and (self.recovers or bool(self.limits))
 

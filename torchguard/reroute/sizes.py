@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Callable, Hashable, Sequence
+from typing import Any, Callable, ClassVar, Sequence
 
 from torch import Tensor
 
 from ..runtime.calls import Args, Options
 from ..runtime.tensors import needs_grad
+from .ceilings import ELEMENTS, Ceilings
 from .split import Axis
 
 
@@ -25,9 +26,7 @@ class Sizes:
     options: Options
     is_backward_kernel = False
     mask_position: int | None = None  # attention's mask has aligned strides, which a copy of a piece would lose
-    bounded_by_elements: Sequence[str] = ()  # measures that are at most the input's `numel()`, which is quick to take
-    # For a hot op: a function of its arguments that gives all that the measures depend on. They are then taken once.
-    key_of: Callable[..., Hashable] | None = None
+    ceilings: ClassVar[Ceilings] = {}  # if it has some for each measure, the compiled front passes the ordinary calls
 
     def __init__(self, input: Tensor, *_: Any, **__: Any) -> None:
         self.input = input
@@ -96,7 +95,7 @@ class Planes(Sizes):
 class AlongOneDim(Sizes):
     """An op that works along `dim`, and treats all the other dimensions independently."""
 
-    bounded_by_elements = ("last_start",)
+    ceilings: ClassVar[Ceilings] = {"elements": [ELEMENTS], "last_start": [ELEMENTS]}
 
     def __init__(self, input: Tensor, dim: int = -1, *_: Any, **__: Any) -> None:
         self.input, self.dim = input, dim

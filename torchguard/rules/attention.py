@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any, Callable, Hashable, Sequence
+from typing import Any, Callable, ClassVar, Sequence
 
 import torch
 from torch import Tensor
 
+from ..reroute.ceilings import Ceilings, Factor, Of, product, sizes
 from ..reroute.limit_rule import reroutes
 from ..reroute.sizes import Sizes
 from ..reroute.split import Axis, split
@@ -124,6 +125,14 @@ class attention(_Attention):
     the keys."""
 
     mask_position = 3
+    ceilings: ClassVar[Ceilings] = {
+        "planes": [product(sizes("query", stop=-2))],
+        "padded_elements": [product(sizes(name, stop=-1), times=32) for name in ("query", "key")]
+        + [product(sizes("query")), product(sizes("key"))],
+        "mask_plane": [product(Factor(Of.EXTENT, "attn_mask"), times=_ALIGNED)],
+        "dropout_offset": [product(sizes("query", stop=-1), sizes("key", start=-2, stop=-1), times=2)],
+        "has_lone_query": [product(Factor(Of.IS_EXPANDED, "key"))],
+    }
 
     def __init__(
         self,
@@ -137,11 +146,6 @@ class attention(_Attention):
     ) -> None:
         self.input, self.key, self.value, self.mask = query, key, value, attn_mask
         self.dropout_p, self.is_causal = dropout_p, is_causal
-
-    @staticmethod
-    def key_of(query: Tensor, key: Tensor, _: Tensor, mask: Any = None, dropout_p: float = 0.0, *__: Any) -> Hashable:
-        mask_layout = None if mask is None else (mask.shape, mask.stride(), mask.dtype)
-        return query.shape, key.shape, key.stride(), mask_layout, dropout_p
 
     @property
     def keeps_log_sum_exp(self) -> bool:  # type: ignore[override]

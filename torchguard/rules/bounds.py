@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..checks.conditions import INT_OR_LONG, LONG, Condition
+from ..checks.screens import Range, Screen
 from ..explain.kinds import Kind
 from ..runtime.installed import BUILD
 from ..runtime.tensors import TENSOR_LIKE, Outline
@@ -32,6 +33,13 @@ def bounds(
         kind, size, dim = Kind.INDEX, sizes[dim], dim % len(sizes)
     return Condition(
         kind, "index", index, low=-size if wraps else 0, high=size - 1, subject=input, dim=dim, index_error=index_error
+    )
+
+
+def along_dim(*, wraps: bool = False, unless: Sequence[Callable[[], bool]] = ()) -> Screen:
+    """The screen for `bounds(input, dim, index)`."""
+    return Screen(
+        [Range(Kind.INDEX, "index", "index", size_of="input", dim_in="dim", wraps=wraps, shows_dim=True)], unless
     )
 
 

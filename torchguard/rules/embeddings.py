@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterator
+from typing import Any, ClassVar, Iterator
 
 import torch
 from torch import Tensor
 
 from ..checks.conditions import INT_OR_LONG, Condition
+from ..checks.screens import Range, Screen
 from ..checks.value_rule import value_rule
 from ..explain.invocation import Invocation
 from ..explain.kinds import Kind
+from ..reroute.ceilings import Ceilings, product, sizes
 from ..reroute.limit_rule import reroutes
 from ..reroute.sizes import Sizes
 from ..runtime import stack
@@ -39,7 +41,28 @@ def _checked_before_renorm() -> bool:
     return frame is not None and frame.f_locals.get("max_norm") is not None
 
 
-@value_rule("embedding", "embedding embedding.out", "input", cpu_checks=True, calls="index_select gather")
+_IDS = Range(Kind.ID, "input", "input", size_of="weight")
+_OFFSETS = Range(
+    Kind.OFFSET,
+    "offsets",
+    "offsets",
+    size_of="input",
+    may_equal_the_size=True,
+    shows_subject=False,
+    never_read=(0,),
+    last_is_unread_if="include_last_offset",
+)
+_ORDER = _OFFSETS._replace(kind=Kind.ORDER, size_of=None, ascends=True)
+
+
+@value_rule(
+    "embedding",
+    "embedding embedding.out",
+    "input",
+    cpu_checks=True,
+    calls="index_select gather",
+    screen=Screen([_IDS], unless=[_checked_before_renorm]),
+)
 def embedding(weight: Tensor, input: Tensor, *_: Any, **out: Any) -> Iterator[Condition]:
     """`embedding`: each id lies in [0, rows). -1 is refused even when it is the `padding_idx`."""
     if _looks_up(weight, input) and weight.shape[1] and not _checked_before_renorm():
@@ -91,6 +114,7 @@ def _bag_offsets(input: Tensor, offsets: Tensor, include_last_offset: bool) -> I
     "input offsets",
     reshaped=True,
     calls="index_add index_select",
+    screen=Screen([_OFFSETS, _ORDER, _IDS], unless=[_checked_before_renorm], has_assert=_BAG_ASSERTS),
 )
 def embedding_bag(
     weight: Tensor,
@@ -120,6 +144,8 @@ def embedding_bag(
 @reroutes("large_embedding_bag", "embedding_bag embedding_bag.padding_idx")
 class large_embedding_bag(Sizes):
     """`embedding_bag` on a huge table: with 64-bit ids."""
+
+    ceilings: ClassVar[Ceilings] = {"elements": [product(sizes("weight"))]}
 
     def __init__(
         self, weight: Tensor, input: Tensor, offsets: Tensor, by_frequency: bool = False, mode: int = 0, *_: Any

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from ..checks.conditions import INT_OR_LONG, Condition
 from ..checks.handlers import enforce_on
+from ..checks.screens import Range, Screen
 from ..checks.value_rule import value_rule
 from ..explain.kinds import Kind
+from ..reroute.ceilings import OF_THE_INPUT
 from ..reroute.limit_rule import reroutes
 from ..reroute.losses import MEAN, NONE, loss_by_rows
 from ..reroute.sizes import Sizes
@@ -28,7 +30,13 @@ def _takes_labels(input: Tensor, target: Tensor, weight: Tensor | None) -> bool:
     return target.shape in ((), (1,)) if len(shape) == 1 else target.shape == (shape[0], *shape[2:])
 
 
-@value_rule("cross_entropy", "nll_loss_forward nll_loss_forward.output", "target", cpu_checks=True)
+def _classes_along(dim: int) -> Screen:
+    return Screen([Range(Kind.LABEL, "target", "target", size_of="input", dim=dim, ignore_in="ignore_index")])
+
+
+@value_rule(
+    "cross_entropy", "nll_loss_forward nll_loss_forward.output", "target", cpu_checks=True, screen=_classes_along(-1)
+)
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -46,14 +54,30 @@ def cross_entropy(
         )
 
 
-@value_rule("cross_entropy", "nll_loss2d_forward nll_loss2d_forward.output", "target", cpu_checks=True, reshaped=True)
-def spatial_cross_entropy(input: Tensor, target: Tensor, *rest: Any, **out: Any) -> Iterator[Condition]:
-    yield from cross_entropy.definition(input, target, *rest)
+@value_rule(
+    "cross_entropy",
+    "nll_loss2d_forward nll_loss2d_forward.output",
+    "target",
+    cpu_checks=True,
+    reshaped=True,
+    screen=_classes_along(1),
+)
+def spatial_cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    reduction: int = MEAN,
+    ignore_index: int = -100,
+    **out: Any,
+) -> Iterator[Condition]:
+    yield from cross_entropy.definition(input, target, weight, reduction, ignore_index)
 
 
 @reroutes("large_cross_entropy", "nll_loss2d")
 class large_cross_entropy(Sizes):
     """`cross_entropy`, `nll_loss`: split by rows, with one exact reduction at the end."""
+
+    ceilings = OF_THE_INPUT
 
     def __init__(
         self, input: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = MEAN, *_: Any

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, Hashable, Sequence
+from typing import Any, ClassVar, Sequence
 
 from torch import Tensor
 
+from ..reroute.ceilings import ELEMENTS, Ceilings, Factor, Of, numbers, product, sizes
 from ..reroute.limit_rule import reroutes
 from ..reroute.sizes import Planes
 from ..reroute.split import Axis
@@ -18,6 +19,8 @@ class _Pooling(Planes):
 
 
 class _Windows(_Pooling):
+    ceilings: ClassVar[Ceilings] = {"elements": [ELEMENTS], "padding": [product(Factor(Of.LARGEST, "padding"))]}
+
     def __init__(
         self, input: Tensor, kernel_size: Any, stride: Any = (), padding: Any = (0,), *_: Any, **__: Any
     ) -> None:
@@ -30,6 +33,7 @@ class _Windows(_Pooling):
 
 class _WindowsBackward(_Windows):
     is_backward_kernel = True
+    ceilings: ClassVar[Ceilings] = {}
 
     def __init__(self, grad: Tensor, input: Tensor, *rest: Any) -> None:
         super().__init__(input, *rest)
@@ -60,12 +64,14 @@ class avg_pool3d_backward(_WindowsBackward):
 
 
 class _Adaptive(_Pooling):
+    ceilings: ClassVar[Ceilings] = {
+        "elements": [ELEMENTS, product(sizes("input", stop=-2), numbers("output_size"))],
+        "span": [product(sizes("input", start=-2), numbers("output_size"))],
+        "shared_bytes": [product(sizes("input", start=-1), times=16), product(numbers("output_size"), times=16)],
+    }
+
     def __init__(self, input: Tensor, output_size: Sequence[int], **_: Any) -> None:
         self.input, self.output_size = input, output_size
-
-    @staticmethod
-    def key_of(input: Tensor, output_size: Sequence[int]) -> Hashable:
-        return input.shape, input.dtype, *output_size
 
     @property
     def span(self) -> int:
@@ -82,7 +88,7 @@ class _Adaptive(_Pooling):
 
 class _AdaptiveBackward(_Adaptive):
     is_backward_kernel = True
-    key_of = None  # type: ignore[assignment]
+    ceilings: ClassVar[Ceilings] = {}
 
     def __init__(self, grad: Tensor, input: Tensor, *_: Any) -> None:
         super().__init__(input, grad.shape[-2:])
@@ -115,6 +121,8 @@ class adaptive_max_pool_backward(_AdaptiveBackward):
 @reroutes("fractional_max_pool", "fractional_max_pool2d fractional_max_pool3d")
 class fractional_max_pool(Planes):
     """`fractional_max_pool2d`, `3d`: split by batch and channels."""
+
+    ceilings: ClassVar[Ceilings] = {"planes": [product(sizes("input", stop=2))]}
 
     def __init__(self, input: Tensor, kernel_size: Any, output_size: Any, random_samples: Tensor) -> None:
         self.input, self.samples = input, random_samples

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Hashable, Iterator, Sequence
+from typing import Any, ClassVar, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -11,18 +11,21 @@ from ..checks.conditions import Condition
 from ..checks.value_rule import value_rule
 from ..explain.kinds import Kind
 from ..reroute import layout
+from ..reroute.ceilings import ELEMENTS, Ceilings, Factor, Of, numbers, product, sizes
 from ..reroute.limit_rule import reroutes
 from ..reroute.sizes import Planes, Sizes
 from ..reroute.split import Axis
 
 
 class _Padding(Planes):
+    ceilings: ClassVar[Ceilings] = {
+        "elements": [product(sizes("input"), numbers("padding"))],
+        "planes": [product(sizes("input", stop=2))],
+        "reach": [product(Factor(Of.EXTENT, "input"))],
+    }
+
     def __init__(self, input: Tensor, padding: Sequence[int], *_: Any) -> None:
         self.input, self.padding = input, padding
-
-    @staticmethod
-    def key_of(input: Tensor, padding: Sequence[int], *_: Any) -> Hashable:
-        return input.shape, input.stride(), *padding
 
     @property
     def elements(self) -> int:
@@ -70,12 +73,10 @@ class replication_pad3d(_Padding):
 
 
 class _Resizing(Planes):
+    ceilings: ClassVar[Ceilings] = {"elements": [ELEMENTS, product(sizes("input", stop=2), numbers("output_size"))]}
+
     def __init__(self, input: Tensor, output_size: Sequence[int], *_: Any) -> None:
         self.input, self.output_size = input, output_size
-
-    @staticmethod
-    def key_of(input: Tensor, output_size: Sequence[int], *_: Any) -> Hashable:
-        return input.shape, *output_size
 
     @property
     def shrinkage(self) -> float:
@@ -107,6 +108,8 @@ class antialiased(_Resizing):
 @reroutes("grid_sample", "grid_sampler")
 class grid_sample(Sizes):
     """`grid_sample`: split by batch."""
+
+    ceilings: ClassVar[Ceilings] = {"batch": [product(sizes("input", stop=1))]}
 
     def __init__(self, input: Tensor, grid: Tensor, interpolation: int, padding: int, align_corners: bool) -> None:
         self.input, self.grid, self.suits_cudnn = input, grid, interpolation == padding == 0 and align_corners

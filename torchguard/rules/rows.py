@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Callable, Hashable, Sequence
+from typing import Any, Callable, ClassVar, Sequence
 
 import torch
 from torch import Tensor
 
 from ..reroute import layout
+from ..reroute.ceilings import ELEMENTS, Ceilings, Factor, Of, numbers, product, sizes
 from ..reroute.limit_rule import reroutes
 from ..reroute.sizes import AlongOneDim, Sizes
 from ..reroute.split import Axis
@@ -17,14 +18,12 @@ from ..runtime.tensors import needs_grad
 
 
 class _Norm(Sizes):
+    ceilings: ClassVar[Ceilings] = {"elements": [ELEMENTS], "rows": [product(sizes("input", stop=-1))]}
+
     def __init__(self, input: Tensor, normalized_shape: Sequence[int], *_: Any) -> None:
         self.input, self.row_shape, self.elements = input, normalized_shape, input.numel()
 
     elements = 0
-
-    @staticmethod
-    def key_of(input: Tensor, normalized_shape: Sequence[int], *_: Any) -> Hashable:
-        return input.numel(), *normalized_shape
 
     @property
     def width(self) -> int:
@@ -86,9 +85,10 @@ class rms_norm(_Norm):
 class softmax(AlongOneDim):
     """`softmax`, `log_softmax`: split along the other dimensions, or with one column of padding."""
 
-    @staticmethod
-    def key_of(input: Tensor, dim: int, *_: Any) -> Hashable:
-        return input.shape, input.dtype, dim
+    ceilings: ClassVar[Ceilings] = {
+        **AlongOneDim.ceilings,
+        "odd_float64_width": [product(sizes("input"), Factor(Of.IS_FLOAT64, "input"))],
+    }
 
     @property
     def odd_float64_width(self) -> int:
@@ -129,6 +129,7 @@ class arange(Sizes):
     """`arange`: filled a stretch at a time."""
 
     writes_out_itself = True
+    ceilings: ClassVar[Ceilings] = {"elements": [product(numbers("start"), numbers("end"), Factor(Of.INVERSE, "step"))]}
 
     def __init__(self, start: Any, end: Any, step: Any = 1, *, out: Tensor) -> None:
         self.input, self.start, self.end, self.step = out, start, end, step

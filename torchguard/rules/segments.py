@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import Any, Iterator
 
-import torch
 from torch import Tensor
 
-from ..checks.conditions import INT_OR_LONG, Condition
+from ..checks.conditions import INT_OR_LONG, Condition, decreases_in
 from ..checks.value_rule import value_rule
 from ..explain.kinds import Kind
 
@@ -16,10 +15,7 @@ def offsets_conditions(
     offsets: Tensor, entries: int, name: str = "offsets", first_is_zero: bool = False
 ) -> Iterator[Condition]:
     yield Condition(Kind.OFFSET, name, offsets, low=0, high=entries)
-    start = 2 if first_is_zero else 1  # embedding_bag on CUDA reads its first offset as 0, whatever it holds
-    decreases = torch.zeros_like(offsets, dtype=torch.bool)
-    torch.lt(offsets[..., start:], offsets[..., start - 1 : -1], out=decreases[..., start:])
-    yield Condition(Kind.ORDER, name, offsets, marked=decreases)
+    yield Condition(Kind.ORDER, name, offsets, marked=decreases_in(offsets, first_is_zero))
 
 
 @value_rule("segment_reduce", "segment_reduce segment_reduce.out", "lengths offsets", keeps_its_wait=True)

@@ -89,7 +89,7 @@ def free_bytes(device: torch.device) -> int:
     return max(free, 0)
 
 
-class _SyncDebugMute:
+class SyncDebugMute:
     """torch's sync debug mode is process-wide, so the last thread to finish restores it."""
 
     lock = threading.RLock()
@@ -98,13 +98,13 @@ class _SyncDebugMute:
 
 
 def waits_are_reported() -> bool:
-    return bool(_SyncDebugMute.users or internals.cuda.sync_debug_mode())
+    return bool(SyncDebugMute.users or internals.cuda.sync_debug_mode())
 
 
 @contextlib.contextmanager
 def waits_allowed() -> Iterator[None]:
     """Keep `torch.cuda.set_sync_debug_mode` from reporting the guard's own waits."""
-    mute = _SyncDebugMute
+    mute = SyncDebugMute
     if not waits_are_reported():
         yield
         return

@@ -14,7 +14,7 @@ from . import stack
 from .internals.modules import CALL_CODE
 from .stack import LIBRARY, OWN, USER, Site
 
-_MOST_FRAMES_FROM_A_LINE_TO_ITS_MODULE = 4
+MOST_FRAMES_TO_A_MODULE = 4  # from a line of its `forward`
 
 
 class Traced(NamedTuple):
@@ -70,7 +70,7 @@ def capture(traced: Traced | None = None) -> Origin:
 
 def _module_call_above(line: FrameType) -> FrameType | None:
     frame = line.f_back
-    for _ in range(_MOST_FRAMES_FROM_A_LINE_TO_ITS_MODULE):
+    for _ in range(MOST_FRAMES_TO_A_MODULE):
         if frame is None or frame.f_code is CALL_CODE:
             return frame
         frame = frame.f_back

@@ -65,3 +65,8 @@ def is_traced_by_a_compiler() -> bool:
 def forget_routes(op: Any) -> None:
     """A compiler remembers which kernel an op led to, and would pass by a new one, or look for one that is gone."""
     op._dispatch_cache.clear()
+
+
+def signature_of(op: Any) -> str:
+    """Its schema, without its name."""
+    return "(" + str(op._schema).partition("(")[2]
