@@ -1,0 +1,67 @@
+// Python's objects, as the front uses them. All of this needs the GIL.
+#pragma once
+
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/Exceptions.h>
+
+namespace front {
+
+namespace py = pybind11;
+
+// `object.name`, with a string that is made only once.
+#define ATTRIBUTE(object, name)                                \
+  py::handle(object).attr([] {                                 \
+    static PyObject* text = PyUnicode_InternFromString(#name); \
+    return py::handle(text);                                   \
+  }())
+
+// The module `links` has all that the front needs of the package. Each name is looked up once, and never released.
+inline py::handle links;
+#define LINK(name)                                                           \
+  [] {                                                                       \
+    static const py::handle value = py::object(links.attr(#name)).release(); \
+    return value;                                                            \
+  }()
+
+// pybind11's own takes longer, for the sake of threads that move between interpreters.
+class Gil {
+ public:
+  ~Gil() { PyGILState_Release(state_); }
+
+ private:
+  const PyGILState_STATE state_ = PyGILState_Ensure();
+};
+
+inline py::object checked(PyObject* result) {
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
+// A NamedTuple, given all its fields in order. Its own constructor would run Python code.
+template <class... Fields>
+py::object named_tuple(py::handle type, Fields&&... fields) {
+  const py::tuple arguments = py::make_tuple(py::make_tuple(std::forward<Fields>(fields)...));
+  return checked(PyTuple_Type.tp_new(reinterpret_cast<PyTypeObject*>(type.ptr()), arguments.ptr(), nullptr));
+}
+
+inline py::tuple shape_of(const at::Tensor& tensor) {
+  py::tuple shape(tensor.dim());
+  for (int64_t dim = 0; dim < tensor.dim(); ++dim) shape[dim] = tensor.size(dim);
+  return shape;
+}
+
+inline bool any_says_yes(py::handle questions) {
+  for (const py::handle question : py::reinterpret_borrow<py::tuple>(questions)) {
+    if (py::bool_(question())) return true;
+  }
+  return false;
+}
+
+// In a `catch`: the exception as Python would have seen it.
+inline py::error_already_set caught_error() {
+  torch::translate_exception_to_python(std::current_exception());
+  return py::error_already_set();
+}
+
+}  // namespace front
