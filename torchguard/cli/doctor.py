@@ -113,6 +113,8 @@ def _lines(result: Facts) -> Iterator[str]:
     supported = (result["driver"] or {}).get("cuda")
     yield row("Python", f"{result.get('python')} on {result.get('system')} {result.get('machine')}")
     yield row("torch", f"{result['torch']}, {build}" if result["torch"] else "does not import")
+    if result.get("front"):
+        yield row("front", result["front"])
     if not result["rocm"]:
         yield row("driver", f"NVIDIA, up to CUDA {dotted(supported)}" if supported else "no NVIDIA driver found")
     for index, card in enumerate(result["cards"]):

@@ -14,6 +14,7 @@ import sys
 import warnings
 from typing import Any, Callable
 
+from ..state.faults import unless_it_fails
 from .driver import ask_driver
 
 MARK = "torchguard-doctor "  # libraries print to stdout too
@@ -30,6 +31,7 @@ def _installation() -> None:
     import torch
 
     _emit(torch=str(torch.__version__), cuda=torch.version.cuda, rocm=getattr(torch.version, "hip", None))
+    _emit(front=_front())
     _emit(xpu=getattr(torch.version, "xpu", None))
     _emit(mps=hasattr(torch.backends, "mps") and torch.backends.mps.is_built())
     with warnings.catch_warnings(record=True) as caught:
@@ -44,6 +46,19 @@ def _installation() -> None:
             _emit(architectures=re.findall(r"code=(\w+)", torch.__config__.show()))
         cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
         _emit(cards=[_card(properties, bool(getattr(torch.version, "hip", None))) for properties in cards])
+
+
+def _front() -> str:
+    from ..hooks.front import binary
+    from ..runtime.installed import HAS_DISPATCHER_HOOKS
+    from ..state import flags
+
+    if not HAS_DISPATCHER_HOOKS:
+        return "needs torch 2.4 or later"
+    if (path := binary.find()) is None:
+        return "not built for this installation; `torchguard build` makes guarded calls faster"
+    is_wanted = unless_it_fails(flags.wants_the_front) is True
+    return f"built, as {path}" if is_wanted else f"built, but left out by {flags.FRONT_VARIABLE}"
 
 
 def _card(properties: Any, is_amd: bool) -> dict[str, Any]:

@@ -39,6 +39,8 @@ def _parser() -> argparse.ArgumentParser:
 
     commands.add_parser("rules", help="list the names that skip takes, and which are active on this torch")
 
+    commands.add_parser("build", help="compile the front, which makes guarded calls several times as fast")
+
     doctor = commands.add_parser("doctor", help="check that this torch, driver and GPU work together")
     doctor.add_argument("--json", action="store_true", help="print the findings as JSON")
     doctor.add_argument("--verify", action="store_true", help="run each known-bad call on the card, plain and guarded")
@@ -104,6 +106,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
         say(rule_list())
         return 0
+    if options.command == "build":
+        from .build import build
+
+        return build()
     from .doctor import doctor
 
     return doctor(as_json=options.json, timeout=options.timeout, verifies=options.verify)

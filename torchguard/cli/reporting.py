@@ -9,6 +9,7 @@ import threading
 
 from .. import aftermath
 from ..explain import notes
+from ..hooks.front import front
 from ..state.flags import RunOptions
 from ..state.report import Report
 from . import outcome, report_file, termination
@@ -85,4 +86,4 @@ class Reporter:
             self._paths.add(report_file.path_for(self._options.report_file, rank, self._is_first))
         content = {**self._report.as_dict(), "rank": rank, "outcome": state.name, "failure": state.failure}
         for path in self._paths:
-            report_file.write(path, {**content, "versions": self._versions.as_dict()})
+            report_file.write(path, {**content, "front": front.is_in_use, "versions": self._versions.as_dict()})

@@ -37,6 +37,7 @@ def active_rules() -> list[Rule]:
     return [*layer.active_rules(), *(rule for rule in rules.RULES if rule.is_explicit)]
 
 
+@internals.dynamo.never_compiled  # a block may open inside a compiled function
 def install(policy: Policy) -> None:
     """Add the hooks that this policy needs. None is taken away: removing a kernel that a thread is running crashes."""
     if policy.skip in _served:

@@ -18,8 +18,10 @@ from ..reroute import escapes
 from ..runtime import internals
 from ..runtime.calls import Args, Call, Handler, Options, Rule, make_call
 from ..runtime.tensors import PLAIN_TYPES, tensors_in
+from ..state import policy
 from . import functions, inductor, lookalike
 from .binding import handler_for
+from .front import front
 
 Key = internals.dispatch.DispatchKey
 
@@ -42,23 +44,30 @@ def active_rules() -> list[Rule]:
 
 
 def install(wanted: Sequence[Rule]) -> None:
+    if not _hooked_ops:
+        front.start()
     functions.install(wanted)
     for rule in wanted:
         for op in filter(None, map(internals.dispatch.find_op, rule.ops)):  # ops come and go between releases
-            if op.namespace not in _libraries:
-                _libraries[op.namespace] = torch.library.Library(op.namespace, "IMPL")
-            library = _libraries[op.namespace]
             if rule.below_autograd:
-                library.impl(op, _kernel(op, rule, _route_below_autograd), "BackendSelect", with_keyset=True)
+                _register(_kernel(op, rule, _route_below_autograd), op, rule, "BackendSelect")
             if rule.above_autograd:
                 for key in ("AutogradCUDA", "AutogradCPU") if rule.checks_values else ("AutogradCUDA",):
-                    library.impl(op, _kernel(op, rule, _route_above_autograd), key, with_keyset=True)
+                    _register(_kernel(op, rule, _route_above_autograd), op, rule, key)
             _hooked_ops.add(op)
             internals.dispatch.forget_routes(op)
 
 
+def _register(kernel: Callable[..., Any], op: Any, rule: Rule, key: str) -> None:
+    if not front.stand_before(kernel, op, rule, key):
+        if op.namespace not in _libraries:
+            _libraries[op.namespace] = torch.library.Library(op.namespace, "IMPL")
+        _libraries[op.namespace].impl(op, kernel, key, with_keyset=True)
+
+
 def remove() -> None:
     lookalike.restore()
+    front.remove()
     while _libraries:
         internals.dispatch.unregister(_libraries.popitem()[1])
     while _hooked_ops:
@@ -74,6 +83,9 @@ def _kernel(op: Any, rule: Rule, route: Callable[[Any, Rule, Any], Handler]) -> 
         handler = handlers.get(identity(keys))
         if handler is None:
             handler = handlers[identity(keys)] = route(op, rule, keys)
+        if front.is_paused():
+            with policy.own_work():
+                return handler(args, kwargs)
         return handler(args, kwargs)
 
     return internals.dynamo.never_compiled(kernel)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Sequence
 from .report import Report
 
 RUN_VARIABLE = "_TORCHGUARD_RUN"
+FRONT_VARIABLE = "TORCHGUARD_FRONT"
 _ON, _OFF = ("1", "true", "on", "yes"), ("0", "false", "off", "no")
 
 
@@ -29,6 +30,14 @@ class RunOptions(NamedTuple):
 
     def as_variable(self) -> str:
         return json.dumps(self._asdict())
+
+
+def wants_the_front() -> bool:
+    setting = os.environ.get(FRONT_VARIABLE, "").strip().lower() or "1"
+    if setting not in (*_ON, *_OFF):
+        valid = f"{', '.join(_ON)}; and {', '.join(_OFF)}"
+        raise ValueError(f"{FRONT_VARIABLE} is {os.environ[FRONT_VARIABLE]!r}. Valid values: {valid}.")
+    return setting in _ON
 
 
 class Flags:

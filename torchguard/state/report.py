@@ -11,6 +11,8 @@ FORMAT_VERSION = 1
 class Report:
     """Live counts for one `enable()` or `guard()`, including the blocks nested in it. Prints as a table."""
 
+    _has_a_front = False  # whether the compiled front is among the hooks
+
     def __init__(self) -> None:
         self._checks: dict[str, int] = defaultdict(int)
         self._errors: dict[str, int] = defaultdict(int)
@@ -70,7 +72,8 @@ class Report:
             _table(("wait at", "rule", "waits"), _site_rows(self.wait_sites)),
             _table(("not checked", "count"), self.unchecked.items()),
         ]
-        return "\n\n".join(filter(None, tables)) or "torchguard saw no guarded call."
+        text = "\n\n".join(filter(None, tables)) or "torchguard saw no guarded call."
+        return f"{text}\n\nThe compiled front is loaded." if self._has_a_front else text
 
     __repr__ = __str__
 

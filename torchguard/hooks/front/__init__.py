@@ -1,0 +1,80 @@
+"""The compiled front: C++ kernels that pass the ordinary calls of hot ops without entering Python.
+
+`torchguard build` compiles `source/`. The front only screens, and every other call goes to the hook in Python.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import weakref
+from pathlib import Path
+from typing import Any, Callable
+
+import torch
+
+from ...runtime import internals
+from ...runtime.calls import Rule
+from ...state import flags
+from ...state.faults import attempt
+from ...state.report import Report
+from . import binary
+
+
+class Front:
+    def __init__(self) -> None:
+        self._module: Any = None  # once loaded, it stays
+        self.is_paused: Callable[[], bool] = internals.names.never  # as the guard is within an op that it has passed
+        self.is_in_use = False
+        self._twins: torch.library.Library | None = None
+        self._twin_names: set[str] = set()
+        self._registrations: list[Any] = []
+
+    def start(self) -> None:
+        """Before the first hook is installed."""
+        is_wanted = flags.wants_the_front()
+        if is_wanted and self._module is None:
+            attempt(self._load_if_built, "loading the compiled front")
+        self.is_in_use = Report._has_a_front = is_wanted and self._module is not None
+
+    def _load_if_built(self) -> None:
+        if (path := binary.find()) is not None:
+            self.load(path)
+
+    def load(self, path: Path) -> None:
+        from . import links
+
+        spec: Any = importlib.util.spec_from_file_location(binary.MODULE, path)
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        module.link(links)
+        self._module, self.is_paused = module, module.is_paused
+
+    def stand_before(self, kernel: Callable[..., Any], op: Any, rule: Rule, key: str) -> bool:
+        """Register a screen for the op, with the kernel behind it. False if there is none, and nothing was done."""
+        if not self.is_in_use:
+            return False
+        from . import descriptions
+
+        hook = descriptions.describe(op, rule, key)
+        if hook is None:
+            return False
+        if self._twins is None:
+            self._twins = torch.library.Library(descriptions.TWINS, "FRAGMENT")
+            weakref.finalize(self._twins, self._registrations.clear)  # at exit, just before torch removes the twins
+        if hook.twin not in self._twin_names:
+            self._twin_names.add(hook.twin)
+            self._twins.define(hook.twin + internals.dispatch.signature_of(op))
+        self._twins.impl(hook.twin, kernel, key, with_keyset=True)
+        register = self._module.screen_values if rule.checks_values else self._module.screen_sizes
+        self._registrations.append(register(hook))
+        return True
+
+    def remove(self) -> None:
+        self._registrations.clear()
+        self.is_in_use = Report._has_a_front = False
+        if self._twins is not None:
+            internals.dispatch.unregister(self._twins)
+        self._twins, self._registrations, self._twin_names = None, [], set()
+
+
+front = Front()

@@ -1,0 +1,44 @@
+"""Where the compiled front is kept. Its name says what it was built from and for, and what it holds."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import sysconfig
+from pathlib import Path
+
+import torch
+
+from ...version import __version__
+
+MODULE = "torchguard_front"
+SOURCE = Path(__file__).with_name("source")
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "torchguard")
+
+
+def path_for(content: bytes) -> Path:
+    return cache_folder() / f"{_prefix()}{_digest(content)}.so"
+
+
+def find() -> Path | None:
+    """One that suits this installation, and is whole."""
+    folder = cache_folder()
+    if not os.path.isdir(folder):
+        return None
+    candidates = sorted(folder.glob(f"{_prefix()}*.so"))
+    return next((path for path in candidates if os.access(path, os.R_OK) and path == path_for(path.read_bytes())), None)
+
+
+def _prefix() -> str:
+    """It uses torch's C++ classes and our Python objects, and neither are stable from one release to the next."""
+    built_for = (__version__, torch.__version__, torch.version.git_version, torch.version.cuda)
+    abi = (torch.compiled_with_cxx11_abi(), sysconfig.get_config_var("SOABI"))
+    source = b"".join(path.read_bytes() for path in sorted(SOURCE.iterdir()))
+    return f"front-{_digest(repr((built_for, abi)).encode() + source)}-"
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
