@@ -11,11 +11,12 @@ from torchguard import hooks
 from torchguard.checks.postmortem import postmortem
 from torchguard.checks.recorder import recorder
 from torchguard.explain import rerouting
+from torchguard.hooks.front import binary
 from torchguard.reroute import limit_rule, limits, recovery, table
 from torchguard.state import faults, log, policy
 from torchguard.state.flags import flags
 
-from .support import ON_STAND_IN, RELEASE
+from .support import ON_STAND_IN, RELEASE, WITH_FRONT
 
 # torch takes this variable to mean its own CI. Inductor then fails on ops that it otherwise leaves to their kernels.
 IN_CI = bool(os.environ.pop("CI", ""))
@@ -25,7 +26,12 @@ def pytest_report_header():
     if os.environ.get("ONE_TEST_PER_PROCESS"):  # naming the card would start CUDA before the workers are forked
         return None
     device = "the stand-in" if ON_STAND_IN else torch.cuda.get_device_name() if torch.cuda.is_available() else "none"
-    return f"torch {torch.__version__}, CUDA device: {device}"
+    return f"torch {torch.__version__}, CUDA device: {device}, compiled front: {WITH_FRONT}"
+
+
+def pytest_sessionstart():
+    if WITH_FRONT and binary.find() is None:
+        pytest.exit("TORCHGUARD_FRONT=1, but the front is not built. Use `make test-front`.", returncode=1)
 
 
 def pytest_runtest_setup(item):
@@ -159,3 +165,9 @@ def empty_card(monkeypatch):
     sys.last_value = None
     gc.unfreeze()
     gc.set_threshold(*thresholds)
+
+
+@pytest.fixture
+def without_front(monkeypatch):
+    """For a test of the Python path itself."""
+    monkeypatch.setenv("TORCHGUARD_FRONT", "0")

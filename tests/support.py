@@ -19,6 +19,8 @@ from . import drygpu
 
 ROOT = Path(__file__).resolve().parents[1]
 RELEASE = BUILD.release
+# The suite runs without the compiled front, whatever is in the cache, unless it is asked for.
+WITH_FRONT = os.environ.setdefault("TORCHGUARD_FRONT", "0") == "1"
 ON_STAND_IN = drygpu.is_loaded()
 REFUSED_LAUNCH = "invalid (configuration )?argument"
 
@@ -84,6 +86,17 @@ def fallback_warnings():
         warnings.simplefilter("always")
         yield found
     found += [each for each in caught if each.category is torchguard.FallbackWarning]
+
+
+def python_entries(call):
+    """How many times the call enters a hook in Python."""
+    codes = []
+    sys.setprofile(lambda frame, event, _: event == "call" and codes.append(frame.f_code))
+    try:
+        call()
+    finally:
+        sys.setprofile(None)
+    return sum(code.co_name == "kernel" and code.co_filename.endswith("dispatcher.py") for code in codes)
 
 
 def python(*arguments, cwd=None, timeout=600, **variables):

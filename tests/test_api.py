@@ -274,7 +274,7 @@ def test_a_class_cannot_be_decorated():
         torchguard.guard()(torch.nn.Linear)
 
 
-def test_reports_include_nested_blocks():
+def test_reports_include_nested_blocks(without_front):
     process = torchguard.enable()
     with torchguard.guard() as outer:
         good_batch()

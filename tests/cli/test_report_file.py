@@ -9,7 +9,7 @@ import torch
 
 import torchguard
 
-from ..support import python, script, since
+from ..support import WITH_FRONT, python, script, since
 
 pytestmark = pytest.mark.slow
 
@@ -42,7 +42,14 @@ def test_a_healthy_run(tmp_path):
     versions = {"torchguard": torchguard.__version__, "torch": torch.__version__, "cuda": torch.version.cuda}
     assert record == {
         **torchguard.Report().as_dict(),
-        **{"version": 1, "rank": None, "outcome": "finished", "failure": None, "versions": {**versions, "card": None}},
+        **{
+            "version": 1,
+            "rank": None,
+            "outcome": "finished",
+            "failure": None,
+            "front": WITH_FRONT,
+            "versions": {**versions, "card": None},
+        },
     }
 
 

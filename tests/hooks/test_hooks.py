@@ -16,7 +16,7 @@ from torchguard import hooks, rules
 from torchguard.runtime import internals
 
 from .. import extension
-from ..support import RELEASE, before, output_of, python, refusal, since
+from ..support import RELEASE, WITH_FRONT, before, output_of, python, python_entries, refusal, since
 
 SCORES, GOOD, BAD = torch.linspace(0, 1, 6).view(2, 3), torch.tensor([0, 2]), torch.tensor([0, 7])
 torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
@@ -65,20 +65,11 @@ def test_a_rule_that_is_skipped_everywhere_has_no_hook():
 @since(2, 4)
 @pytest.mark.cuda
 def test_python_is_entered_no_more_than_it_must_be():
-    def entries(call):
-        codes = []
-        sys.setprofile(lambda frame, event, _: event == "call" and codes.append(frame.f_code))
-        try:
-            call()
-        finally:
-            sys.setprofile(None)
-        return sum(code.co_name == "kernel" and code.co_filename.endswith("dispatcher.py") for code in codes)
-
     x, ids = torch.zeros(64, 64, device="cuda", requires_grad=True), torch.zeros(4, 16, dtype=torch.long).cuda()
     torchguard.enable()
-    assert entries(lambda: F.embedding(ids, x)) <= 2  # its kernel may call gather
-    assert entries(lambda: F.interpolate(x[None, None], (9, 9), mode="bilinear")) == 1
-    assert entries(lambda: F.relu(F.linear(x, x))) == 0
+    assert python_entries(lambda: F.embedding(ids, x)) <= 2  # its kernel may call gather
+    assert python_entries(lambda: F.interpolate(x[None, None], (9, 9), mode="bilinear")) == (0 if WITH_FRONT else 1)
+    assert python_entries(lambda: F.relu(F.linear(x, x))) == 0
 
 
 def test_an_op_cannot_have_two_rules():

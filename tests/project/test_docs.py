@@ -99,7 +99,7 @@ def test_the_readmes_three_ways_guard_its_example(tmp_path, caplog):
 
 @pytest.mark.skipif(RELEASE < (2, 4), reason="the pages describe the full set of rules")
 @pytest.mark.parametrize("page", CPU_PAGES, ids=lambda page: page.name)
-def test_a_pages_code_prints_what_the_page_shows(page, capsys):
+def test_a_pages_code_prints_what_the_page_shows(page, capsys, without_front):
     names = {}
     for block in blocks(page, "python"):
         exec(block, names)

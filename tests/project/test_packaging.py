@@ -11,6 +11,7 @@ from ..support import ROOT, script
 
 pytestmark = pytest.mark.slow
 
+FRONTS_SOURCE = "torchguard/hooks/front/source"
 PROGRAM = """
     import sys, torch, torchguard
     assert torchguard.__file__.startswith(sys.argv[1]), torchguard.__file__
@@ -47,6 +48,7 @@ def test_an_installed_copy_guards_a_script(package, tmp_path):
     shutil.rmtree(source)
 
     assert (site / "torchguard" / "py.typed").exists() and not (site / "tests").exists()
+    assert sorted(os.listdir(site / FRONTS_SOURCE)) == sorted(os.listdir(ROOT / FRONTS_SOURCE))
     (metadata,) = site.glob("*.dist-info/METADATA")
     required = [line for line in metadata.read_text().splitlines() if line.startswith("Requires-Dist")]
     assert [line.split()[1].partition(">")[0] for line in required if "extra" not in line] == ["torch", "wrapt"]

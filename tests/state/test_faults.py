@@ -17,8 +17,11 @@ from torchguard.state import faults, policy
 
 from ..support import RELEASE, ROOT, python, script, since
 
+in_python = pytest.mark.usefixtures("without_front")
+
 
 @since(2, 4)
+@in_python
 def test_a_fault_of_ours_is_counted_and_logged_once_and_the_call_runs(monkeypatch, caplog, own_faults):
     monkeypatch.setattr(indexing.index_put, "definition", lambda *_: [].missing)
     x, report = torch.zeros(2), torchguard.enable()
@@ -29,6 +32,7 @@ def test_a_fault_of_ours_is_counted_and_logged_once_and_the_call_runs(monkeypatc
 
 
 @since(2, 4)
+@in_python
 def test_a_fault_of_ours_inside_a_block_is_counted_in_its_report(monkeypatch, own_faults):
     monkeypatch.setattr(indexing.index_put, "definition", lambda *_: [].missing)
     with torchguard.guard() as report:
@@ -82,6 +86,7 @@ def handling(handler):
 
 @pytest.mark.parametrize("name", CALLS)
 @pytest.mark.parametrize("kind", [TimeoutError, RuntimeError, IndexError, KeyError, Odd])
+@in_python
 def test_what_a_signal_handler_raises_is_never_lost(name, kind):
     """The handler runs at the start of each of the guard's functions in turn, as Python would run it."""
     call, lost, reached = CALLS[name](), [], 0
@@ -156,6 +161,7 @@ def test_real_timeouts_in_a_loop(removes_itself, request):
     assert caught == len(fired) == 200
 
 
+@in_python
 def test_an_exception_that_another_thread_sends_is_not_lost(monkeypatch, check_first):
     def slow(*_):
         ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(threading.get_ident()), ctypes.py_object(Odd))

@@ -1,0 +1,154 @@
+"""The screens of the rules for valid calls. Each limit is lowered in turn to just what a call measures."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import torchguard
+from torchguard import rules
+from torchguard.reroute import gate, limit_rule
+from torchguard.reroute.table import LIMITS
+
+from ..support import python_entries
+from .sides import guarded, needs_front
+
+pytestmark = [needs_front, pytest.mark.cuda, pytest.mark.filterwarnings("ignore")]
+
+aten = torch.ops.aten
+
+
+def tensor(draw, rank, least=1):
+    shape = [draw(range(least, 7)) for _ in range(rank)]
+    x = torch.empty([2 * size for size in shape], device="cuda", dtype=draw([torch.float32, torch.float64]))
+    corner = x[tuple(slice(size) for size in shape)]
+    return draw([corner, corner.contiguous(), corner[:1].expand(shape)])
+
+
+def numbers(draw, count, least=1, most=9):
+    return [draw(range(least, most + 1)) for _ in range(count)]
+
+
+def attention(draw):
+    batch, heads, queries, keys = draw([1, 2]), draw([1, 3]), draw([1, 5, 33]), draw([1, 6, 9])
+    width = draw([1, 8, 40])
+    query, key = (torch.empty(batch, heads, length, width, device="cuda") for length in (queries, keys))
+    key = draw([key, key[:, :1].expand_as(key)])
+    mask = torch.empty(queries, draw([keys, 16]), device="cuda")[:, :keys]
+    return query, key, key, draw([None, mask]), draw([0.0, 0.1])
+
+
+def norm(draw):
+    x = tensor(draw, 3)
+    return x, list(x.shape[-draw([1, 2]) :])
+
+
+def padding(dims):
+    return lambda draw: (tensor(draw, dims + draw([1, 2]), least=3), numbers(draw, 2 * dims, 0, 2))
+
+
+def along(draw):
+    return tensor(draw, 3), draw([0, 1, -1])
+
+
+def fractional(draw):
+    x = tensor(draw, 4, least=3)
+    return x, [2, 2], [1, 1], torch.empty(*x.shape[:2], 2, device="cuda", dtype=x.dtype)
+
+
+def sampling(draw):
+    x = tensor(draw, 4)
+    return x, x.new_empty(len(x), 2, 2, 2), 0, 0, False
+
+
+def bag(draw):
+    return tensor(draw, 2), torch.zeros(2, dtype=torch.long).cuda(), torch.zeros(1, dtype=torch.long).cuda()
+
+
+def labels(draw):
+    x = tensor(draw, 4)
+    return x, torch.zeros(x[:, 0].shape, dtype=torch.long).cuda()
+
+
+ARGUMENTS = {
+    "attention": attention,
+    "layer_norm": norm,
+    "rms_norm": norm,
+    "softmax": lambda draw: (*along(draw), False),
+    **dict.fromkeys(["cumsum", "other_scans", "cummax"], along),
+    "arange": lambda draw: (draw([-9, 0, 2.5]), draw([3, 40]), draw([1, 3, 0.25])),
+    **{f"reflection_pad{dims}d": padding(dims) for dims in (1, 2, 3)},
+    **{f"replication_pad{dims}d": padding(dims) for dims in (2, 3)},
+    **dict.fromkeys(["bilinear", "antialiased"], lambda draw: (tensor(draw, 4), numbers(draw, 2), False)),
+    "nearest1d": lambda draw: (tensor(draw, 3), numbers(draw, 1)),
+    "grid_sample": sampling,
+    "avg_pool2d": lambda draw: (tensor(draw, 4, least=4), [4, 4], [], numbers(draw, 2, 0, 2)),
+    "avg_pool3d": lambda draw: (tensor(draw, 5, least=2), [2, 2, 2]),
+    **dict.fromkeys(
+        ["adaptive_avg_pool", "adaptive_max_pool"], lambda draw: (tensor(draw, draw([3, 4])), numbers(draw, 2))
+    ),
+    "fractional_max_pool": fractional,
+    "large_embedding_bag": bag,
+    "large_cross_entropy": labels,
+}
+
+
+def measures_of(rule):
+    rows = (row for row in LIMITS if row.rule == rule.name and (not row.forms or rule.sizes.form in row.forms))
+    return sorted({row.measure for row in rows} & set(rule.sizes.ceilings))
+
+
+SCREENED = [
+    pytest.param(rule, measure, id=f"{rule.sizes.__name__}-{measure}")
+    for rule in rules.RULES
+    if not rule.checks_values and rule.ops
+    for measure in measures_of(rule)
+]
+
+
+@pytest.mark.parametrize("rule, measure", SCREENED)
+def test_whatever_a_screen_passes_the_rule_passes_too(rule, measure, monkeypatch):
+    packet, _, overload = rule.ops[0].partition(".")
+    op, draw, asked = getattr(getattr(aten, packet), overload or "default"), random.Random(0).choice, []
+    monkeypatch.setattr(gate.Gate, "_is_ordinary", lambda self, *_: asked.append(self._rule) or True)
+    monkeypatch.setattr(rules, "RULES", [rule])
+    monkeypatch.setattr(limit_rule.LimitRule, "is_needed", lambda self: True)
+
+    def reaches_python(arguments, options, limit):
+        monkeypatch.setattr(limit_rule.LimitRule, "floors", {measure: limit})
+        asked.clear()
+        with guarded(True):
+            op(*arguments, **options)
+        return rule in asked
+
+    measured = 0
+    for _ in range(25):
+        arguments = ARGUMENTS[rule.sizes.__name__](draw)
+        options = {"out": torch.empty(0, device="cuda")} if rule.name == "arange" else {}
+        if value := getattr(rule.sizes(*arguments, **options), measure):
+            assert reaches_python(arguments, options, value)
+            measured += 1
+    assert measured and not reaches_python(arguments, options, 2**40)
+
+
+CALLS = {
+    "attention": lambda x: F.scaled_dot_product_attention(x, x, x),
+    "layer_norm": lambda x: F.layer_norm(x, (8,)),
+    "softmax": lambda x: x.log_softmax(-1),
+    "pooling": lambda x: F.adaptive_avg_pool2d(F.avg_pool2d(x, 2), 3),
+    "padding": lambda x: F.pad(x, (1, 1, 1, 1), "reflect"),
+    "interpolate": lambda x: F.interpolate(x, (9, 9), mode="bilinear"),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, getattr(torch, "inference_mode", None)])
+@pytest.mark.parametrize("name", CALLS)
+def test_an_ordinary_call_stays_out_of_python_and_is_counted_as_there(name, mode):
+    x, counts = torch.empty(2, 2, 8, 8, device="cuda", requires_grad=True), []
+    for front in (False, True):
+        with guarded(front) as report, mode():
+            entries = python_entries(lambda: counts.append(CALLS[name](x).requires_grad))
+        counts.append(report.checks)
+    assert entries == 0 and counts[:2] == counts[2:]
+    assert "compiled front" in str(torchguard.enable())
