@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import os
 import random
 import statistics
 import time
+from unittest import mock
 
 import torch
 
@@ -37,11 +39,13 @@ def interleaved(step, variants, seconds, synchronize=lambda: None, sample_second
 
 
 @contextlib.contextmanager
-def guarded(**settings):
+def guarded(front=False, **settings):
     """Hooks exist only inside, so the baseline has none."""
     import torchguard
 
-    torchguard.enable(**settings)
+    with mock.patch.dict(os.environ, TORCHGUARD_FRONT=str(int(front))):
+        if front != ("compiled front" in str(torchguard.enable(**settings))):
+            raise SystemExit("The compiled front is not built. Run `torchguard build` first.")
     try:
         yield
     finally:

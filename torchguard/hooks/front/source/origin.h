@@ -1,8 +1,6 @@
 // Where a call came from, read from Python's stack. All of this needs the GIL.
 #pragma once
 
-#include <torch/csrc/utils/pythoncapi_compat.h>
-
 #include "python.h"
 
 namespace front {
@@ -60,7 +58,7 @@ struct Origin {
       }
     }
     if (frame) calls.emplace_back(frame.code(), frame.offset());
-    for (int left = LINK(MOST_FRAMES_TO_A_MODULE).cast<int>(); left > 0 && frame && !module; --left) {
+    for (int64_t left = as_int(LINK(MOST_FRAMES_TO_A_MODULE)); left > 0 && frame && !module; --left) {
       frame = frame.caller();
       if (frame && frame.is_a_module_call()) note_module_of(frame);
     }

@@ -36,7 +36,7 @@ inline py::object policy_for(py::handle rule_name) {
   return applies ? policy : py::none();
 }
 
-inline void add_one(const py::object& counts, py::handle key) { counts[key] = counts[key].cast<int64_t>() + 1; }
+inline void add_one(const py::object& counts, py::handle key) { counts[key] = py::int_(as_int(counts[key]) + 1); }
 
 inline void count_check(py::handle policy, py::handle rule_name) {
   for (const py::handle report : py::tuple(ATTRIBUTE(policy, reports))) add_one(ATTRIBUTE(report, _checks), rule_name);

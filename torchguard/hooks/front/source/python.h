@@ -4,6 +4,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
+#include <torch/csrc/utils/pythoncapi_compat.h>
 
 namespace front {
 
@@ -41,9 +42,18 @@ inline py::object checked(PyObject* result) {
 // A NamedTuple, given all its fields in order. Its own constructor would run Python code.
 template <class... Fields>
 py::object named_tuple(py::handle type, Fields&&... fields) {
-  const py::tuple arguments = py::make_tuple(py::make_tuple(std::forward<Fields>(fields)...));
-  return checked(PyTuple_Type.tp_new(reinterpret_cast<PyTypeObject*>(type.ptr()), arguments.ptr(), nullptr));
+  auto* kind = reinterpret_cast<PyTypeObject*>(type.ptr());
+  py::object result = checked(kind->tp_alloc(kind, sizeof...(fields)));
+#if PY_VERSION_HEX >= 0x030E0000
+  reinterpret_cast<PyTupleObject*>(result.ptr())->ob_hash = -1;  // not computed yet
+#endif
+  Py_ssize_t at = 0;
+  const auto add = [&](py::handle field) { PyTuple_SET_ITEM(result.ptr(), at++, field.inc_ref().ptr()); };
+  (add(py::detail::object_or_cast(std::forward<Fields>(fields))), ...);
+  return result;
 }
+
+inline int64_t as_int(py::handle number) { return PyLong_AsLongLong(number.ptr()); }
 
 inline py::tuple shape_of(const at::Tensor& tensor) {
   py::tuple shape(tensor.dim());
@@ -53,7 +63,7 @@ inline py::tuple shape_of(const at::Tensor& tensor) {
 
 inline bool any_says_yes(py::handle questions) {
   for (const py::handle question : py::reinterpret_borrow<py::tuple>(questions)) {
-    if (py::bool_(question())) return true;
+    if (py::bool_(checked(PyObject_CallNoArgs(question.ptr())))) return true;
   }
   return false;
 }

@@ -58,7 +58,7 @@ inline at::Tensor compact(const at::Tensor& values) {
 }
 
 // It needs the GIL.
-inline bool is_large(const Check& check) { return check.compacted.numel() > LINK(SMALL).cast<int64_t>(); }
+inline bool is_large(const Check& check) { return check.compacted.numel() > as_int(LINK(SMALL)); }
 
 inline bool add_check(const Range& range, const at::Tensor& values, int64_t dim, Arguments arguments, Checks& checks) {
   const bool holds_indices = values.scalar_type() == at::kLong || values.scalar_type() == at::kInt;

@@ -47,12 +47,12 @@ inline bool reserve(Copies& copies, const RecordOfEach& records) {
   if (!ring || py::bool_(ATTRIBUTE(ATTRIBUTE(ring, _lock), locked)())) return false;
   const py::list segments = ATTRIBUTE(ring, _segments), retired = ATTRIBUTE(ring, _retired);
   py::list segment = segments[segments.size() - 1];
-  auto free = ATTRIBUTE(ring, _free).cast<int64_t>();
+  auto free = as_int(ATTRIBUTE(ring, _free));
   for (Copy& copy : copies) {
     copy.first_word = std::exchange(free, free + copy.words());
   }
-  const bool has_slots = segment.size() + copies.size() <= ATTRIBUTE(ring, most_slots).cast<size_t>();
-  if (!has_slots || free > ATTRIBUTE(ring, _end).cast<int64_t>()) return false;
+  const bool has_slots = static_cast<int64_t>(segment.size() + copies.size()) <= as_int(ATTRIBUTE(ring, most_slots));
+  if (!has_slots || free > as_int(ATTRIBUTE(ring, _end))) return false;
   ATTRIBUTE(ring, _free) = free;
 
   const at::Tensor& memory = THPVariable_Unpack(py::object(ATTRIBUTE(ring, memory)).ptr());
@@ -60,11 +60,11 @@ inline bool reserve(Copies& copies, const RecordOfEach& records) {
   for (size_t at = 0; at < copies.size(); ++at) {
     Copy& copy = copies[at];
     const int64_t first = copy.first_word, last = first + copy.words() - 1;
-    words[first] = words[last] = LINK(STAMP).cast<int64_t>();
+    words[first] = words[last] = as_int(LINK(STAMP));
     copy.destination = place_in(memory, copy);
     segment.append(
         named_tuple(LINK(Slot), records[at], ring, first, last, shape_of(copy.source), dtype_of(copy.source)));
-    if (!retired.empty()) ATTRIBUTE(retired, pop)();
+    if (const auto size = retired.size()) PyList_SetSlice(retired.ptr(), size - 1, size, nullptr);
   }
   return true;
 }
