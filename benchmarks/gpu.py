@@ -16,21 +16,30 @@ from pathlib import Path
 
 import torch
 
+from torchguard.cli.build import build
+from torchguard.hooks.front import binary
 from torchguard.reroute import cdist
 
-from . import host_time
+from . import front
 from .models import MODELS, Scale
-from .timing import finite_variants, guarded, interleaved
+from .timing import finite_variants, interleaved
 
 ROOT = Path(__file__).parents[1]
 
 
 def tests(options):
+    for has_front in (False, True):
+        yield f"\n{'With' if has_front else 'Without'} the compiled front:\n"
+        yield from _tests(options, has_front)
+
+
+def _tests(options, has_front):
     with tempfile.TemporaryDirectory() as folder:
         results = Path(folder, "results")
         command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "cuda", "-p", "tests.isolation"]
         # With this, asking whether there is a GPU does not start CUDA, so that the workers can be forked.
         environment = {**os.environ, "PYTORCH_NVML_BASED_CUDA_CHECK": "1", "ONE_TEST_PER_PROCESS": "1"}
+        environment["TORCHGUARD_FRONT"] = str(int(has_front))
         finished = subprocess.run([*command, f"--results={results}", *options.tests], cwd=ROOT, env=environment)
         rows = [json.loads(line) for line in results.read_text().splitlines()] if results.exists() else []
     options.failed |= finished.returncode != 0
@@ -49,12 +58,12 @@ def table(options):
 
 
 def calls(options):
-    return host_time.table(options.seconds / 4)
+    return front.table(front.calls(), options.seconds / 4)
 
 
 def steps(options):
-    waits = {"Waiting": guarded, "Not waiting": functools.partial(guarded, wait=False)}
-    return _over_plain(options, {"Plain again": contextlib.nullcontext, **waits}, list(MODELS))
+    guards = {name: variant for name, variant in front.VARIANTS.items() if name != "Plain"}
+    return _over_plain(options, {"Plain again": contextlib.nullcontext, **guards}, list(MODELS))
 
 
 def finite(options):
@@ -65,12 +74,12 @@ def finite(options):
 def _over_plain(options, variants, names):
     yield f"| Step | Plain, ms | {' | '.join(variants)} |\n" + "| --- " * (2 + len(variants)) + "|"
     for name in names:
-        build, library = MODELS[name]
+        make, library = MODELS[name]
         if not importlib.util.find_spec(library):
             yield f"| {name} | needs {library} |"
             continue
         torch.manual_seed(0)
-        step, timed = build(Scale("cuda", options.toy)), {"Plain": contextlib.nullcontext, **variants}
+        step, timed = make(Scale("cuda", options.toy)), {"Plain": contextlib.nullcontext, **variants}
         plain, ratios = interleaved(
             step, timed, options.seconds, torch.cuda.synchronize, sample_seconds=options.seconds / 40
         )
@@ -109,6 +118,8 @@ def main():
     if not torch.cuda.is_available():
         sys.exit("There is no GPU that torch can use, so nothing was run and no report was written.")
     warnings.simplefilter("ignore")
+    if binary.find() is None and build():
+        sys.exit("The compiled front could not be built, so nothing was run and no report was written.")
     lines = [f"# {torch.cuda.get_device_name()}, torch {torch.__version__}" + ", toy sizes" * options.toy]
     for name in options.parts:
         lines.append(f"\n## {name.capitalize()}\n")

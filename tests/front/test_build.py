@@ -16,6 +16,8 @@ from torchguard.hooks.front import binary
 from ..support import ROOT, before, python, script, since
 from .sides import needs_front
 
+pytestmark = pytest.mark.front
+
 PROGRAM = """
     import atexit, torch
     atexit.register(lambda: torch.ones(2)[torch.tensor([1])])

@@ -67,7 +67,7 @@ def test_a_rule_that_is_skipped_everywhere_has_no_hook():
 def test_python_is_entered_no_more_than_it_must_be():
     x, ids = torch.zeros(64, 64, device="cuda", requires_grad=True), torch.zeros(4, 16, dtype=torch.long).cuda()
     torchguard.enable()
-    assert python_entries(lambda: F.embedding(ids, x)) <= 2  # its kernel may call gather
+    assert python_entries(lambda: F.embedding(ids, x)) <= 3  # its kernel calls index_select, and that gather
     assert python_entries(lambda: F.interpolate(x[None, None], (9, 9), mode="bilinear")) == (0 if WITH_FRONT else 1)
     assert python_entries(lambda: F.relu(F.linear(x, x))) == 0
 

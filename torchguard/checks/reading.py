@@ -18,9 +18,6 @@ _CPU = torch.device("cpu")
 
 def suspects(checks: list[Check]) -> list[Check]:
     """Those whose conditions may be violated. A survey has the last word."""
-    if len(checks) == 1:  # as for most calls
-        condition = checks[0].condition
-        return [] if _holds(condition, _excerpt(condition)) else checks
     excerpts = [_excerpt(check.condition) for check in checks]
     on_gpu = [at for at, excerpt in enumerate(excerpts) if excerpt.is_cuda]
     if len(on_gpu) > 1 and HAS_DISPATCHER_HOOKS:

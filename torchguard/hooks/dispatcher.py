@@ -112,9 +112,6 @@ def _route_below_autograd(op: Any, rule: Rule, keys: Any) -> Handler:
     backend, step = below.highestPriorityTypeId(), functools.partial(internals.dispatch.redispatcher(op), below)
     if not _concerns(rule, backend):
         return lambda args, kwargs: step(*args, **kwargs)
-    if op is torch.ops.aten.embedding.default and backend == Key.CUDA:
-        index_select = functools.partial(internals.dispatch.redispatcher(torch.ops.aten.index_select.default), below)
-        step = functools.partial(_embedding, index_select, step)
 
     def anywhere(op: Any) -> Callable[..., Any]:
         return functools.partial(_redispatch_by_arguments, op)
@@ -123,15 +120,6 @@ def _route_below_autograd(op: Any, rule: Rule, keys: Any) -> Handler:
     if isinstance(rule, ValueRule) and rule.behind and rule.behind.is_needed() and _concerns(rule.behind, backend):
         return _bind(op, rule.behind, backend, lambda *args, **kwargs: handler(args, kwargs), anywhere)
     return handler
-
-
-def _embedding(index_select: Any, whole: Any, weight: torch.Tensor, ids: torch.Tensor, *options: Any) -> Any:
-    """What torch's kernel does, less its trip through our hook on `index_select`, which costs more than the op."""
-    if weight.dim() != 2 or ids.dtype not in (torch.int64, torch.int32) or weight.get_device() != ids.get_device():
-        return whole(weight, ids, *options)
-    if ids.dim() == 1:
-        return index_select(weight, 0, ids)
-    return index_select(weight, 0, ids.reshape(-1)).view(*ids.shape, weight.shape[1])
 
 
 def _redispatch_by_arguments(op: Any, /, *args: Any, **kwargs: Any) -> Any:
