@@ -7,7 +7,7 @@ import pytest
 
 from ..support import ON_STAND_IN, python, script, since
 
-pytestmark = [pytest.mark.cuda, pytest.mark.slow, since(2, 9)]
+pytestmark = [pytest.mark.cuda, pytest.mark.slow, pytest.mark.front, since(2, 9)]
 
 START = f"""
 import contextlib, ctypes, faulthandler, os, sys, threading, time, torch

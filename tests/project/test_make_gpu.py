@@ -24,7 +24,9 @@ def test_a_lost_context_and_a_crash_do_not_reach_the_next_test(stand_in, tmp_pat
         def test_has_one_again(): torch.empty(1, device="cuda").fill_(1)
     """
     options = "--toy", "--seconds", "0", "--parts", "tests", "calls", "tiles", "--report", tmp_path / "report.md"
-    finished = python("-m", "benchmarks.gpu", *options, "--tests", script(tmp_path, code, "test_it.py"), cwd=ROOT)
+    tests = "--tests", script(tmp_path, code, "test_it.py")
+    finished = python("-m", "benchmarks.gpu", *options, *tests, cwd=ROOT, XDG_CACHE_HOME=str(tmp_path))
     report = (tmp_path / "report.md").read_text()
     assert finished.returncode == 1 and "3 passed, 1 failed, 0 skipped" in report and "test_crashes" in report
     assert report.startswith("# drygpu") and "toy sizes" in report and "| cross_entropy |" in report
+    assert "With the compiled front" in report and "Front, waiting" in report

@@ -8,7 +8,7 @@ from torchguard.runtime.tensors import map_tensors, tensors_in
 
 from ..support import since
 
-pytestmark = [since(2, 4), pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+pytestmark = [since(2, 4), pytest.mark.slow, pytest.mark.front, pytest.mark.filterwarnings("ignore")]
 
 FUNCTIONAL = """cross_entropy nll_loss binary_cross_entropy multi_margin_loss multilabel_margin_loss ctc_loss embedding
 embedding_bag one_hot max_unpool1d max_unpool2d max_unpool3d pdist scaled_dot_product_attention pad grid_sample
