@@ -61,10 +61,10 @@ class Front:
         if self._twins is None:
             self._twins = torch.library.Library(descriptions.TWINS, "FRAGMENT")
             weakref.finalize(self._twins, self._registrations.clear)  # at exit, just before torch removes the twins
-        if hook.twin not in self._twin_names:
-            self._twin_names.add(hook.twin)
-            self._twins.define(hook.twin + internals.dispatch.signature_of(op))
-        self._twins.impl(hook.twin, kernel, key, with_keyset=True)
+        if hook.twin_name not in self._twin_names:
+            self._twin_names.add(hook.twin_name)
+            self._twins.define(hook.twin_name + internals.dispatch.signature_of(op))
+        self._twins.impl(hook.twin_name, kernel, key, with_keyset=True)
         register = self._module.screen_values if rule.checks_values else self._module.screen_sizes
         self._registrations.append(register(hook))
         return True

@@ -21,7 +21,8 @@ TWINS = "torchguard_front"  # the namespace of the ops by which a call gets back
 class Hook:
     def __init__(self, op: Any, rule: Rule, key: str) -> None:
         self.op_name, self.op_path, self.key = op.name(), f"torch.ops.{op}", key
-        self.twin = f"{TWINS}::{op.__name__.replace('.', '__')}"
+        self.twin_name = op.__name__.replace(".", "__")
+        self.twin = f"{TWINS}::{self.twin_name}"
         self.rule_name, self._parameters = rule.name, rule.argument_names
 
     def position(self, parameter: str | None) -> int | None:
