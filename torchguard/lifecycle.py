@@ -5,6 +5,7 @@ from __future__ import annotations
 from . import aftermath, debug, hooks
 from .checks.postmortem import postmortem
 from .checks.recorder import recorder
+from .hooks.front import front
 from .runtime.captures import captures
 from .state.policy import Policy
 
@@ -13,6 +14,8 @@ check_indices = hooks.explicit.check_indices
 
 def start(settings: Policy) -> None:
     hooks.install(settings)
+    if front.is_in_use:
+        settings.note_the_front()
     captures.watch(before_capture=recorder.prepare_for_capture)
     aftermath.listen()
     debug.start(settings)

@@ -93,6 +93,7 @@ def test_one_that_cannot_be_loaded_is_reported_and_the_guard_works(cache, tmp_pa
     binary.path_for(b"no code").write_bytes(b"no code")
     said = printed(tmp_path)
     assert said.startswith("2 {'index': 1} False") and "failed while loading the compiled front" in said
+    assert "cannot be loaded" in json.loads(python("-m", "torchguard", "doctor", "--json").stdout)["front"]
 
 
 def failure(capsys, cache):
@@ -107,6 +108,7 @@ def failure(capsys, cache):
     "compiler, complaint",
     [
         ("no-such-c++", "there is no C++ compiler called 'no-such-c++'"),
+        ('c++ "', "CXX cannot be read as a command"),
         ("sh -c 'echo out of memory >&2; exit 4'", "the compiler failed, with status 4:\nout of memory"),
         pytest.param("""sh -c 'for last; do :; done; echo > "$last"'""", "failed its trial", marks=pytest.mark.slow),
     ],
@@ -114,6 +116,13 @@ def failure(capsys, cache):
 def test_a_compiler_that_is_missing_or_broken(compiler, complaint, cache, capsys, monkeypatch):
     monkeypatch.setenv("CXX", compiler)
     assert complaint in failure(capsys, cache)
+
+
+@since(2, 4)
+@pytest.mark.slow
+def test_a_build_that_is_terminated_leaves_nothing(cache):
+    finished = python("-m", "torchguard", "build", CXX="sh -c 'kill $PPID; exec sleep 60'")
+    assert finished.returncode == 143 and not list(cache.iterdir())
 
 
 @since(2, 4)

@@ -310,3 +310,17 @@ def test_a_record_keeps_no_module_and_no_tensor():
         del model, ids
         gc.collect()
         assert recorder.slots() and [reference() for reference in alive] == [None, None]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("wait", [True, False])
+def test_a_check_that_meets_an_earlier_failure_is_counted_and_says_so(wait, stand_in):
+    x, index = empty(3), torch.tensor([1]).cuda()
+    with guarded(True, wait=wait) as report:
+        x[index]
+        stand_in.fail_assert()
+        stand_in.catch_up()
+        with pytest.raises(torchguard.KernelError):
+            x[index]
+    torchguard.uninstall()
+    assert report.checks == {"index": 2} and "compiled front" in str(report)

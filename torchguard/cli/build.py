@@ -59,7 +59,11 @@ def _build() -> str:
 
 
 def compiler_command() -> list[str]:
-    compiler, python_headers = shlex.split(os.environ.get("CXX", "")) or ["c++"], sysconfig.get_path("include")
+    try:
+        compiler = shlex.split(os.environ.get("CXX", "")) or ["c++"]
+    except ValueError as error:
+        raise Failure(f"CXX cannot be read as a command: {error}.") from error
+    python_headers = sysconfig.get_path("include")
     if shutil.which(compiler[0]) is None:
         raise Failure(f"there is no C++ compiler called {compiler[0]!r}. Install g++ or clang++, or set CXX.")
     if not Path(python_headers, "Python.h").is_file():

@@ -49,7 +49,7 @@ def _installation() -> None:
 
 
 def _front() -> str:
-    from ..hooks.front import binary
+    from ..hooks.front import binary, front
     from ..runtime.installed import HAS_DISPATCHER_HOOKS
     from ..state import flags
 
@@ -57,6 +57,8 @@ def _front() -> str:
         return "needs torch 2.4 or later"
     if (path := binary.find()) is None:
         return "not built for this installation; `torchguard build` makes guarded calls faster"
+    if isinstance(failure := unless_it_fails(lambda: front.load(path)), Exception):
+        return f"built, but it cannot be loaded: {failure}"
     is_wanted = unless_it_fails(flags.wants_the_front) is True
     return f"built, as {path}" if is_wanted else f"built, but left out by {flags.FRONT_VARIABLE}"
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import signal
 import sys
 import tempfile
 from typing import Sequence
@@ -109,6 +110,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if options.command == "build":
         from .build import build
 
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that it clears up
         return build()
     from .doctor import doctor
 

@@ -54,6 +54,10 @@ class Policy:
         for report in self.reports:
             report._unchecked[reason] += times
 
+    def note_the_front(self) -> None:
+        for report in self.reports:
+            report._has_a_front = True
+
     def tell_unchecked(self, reason: str, times: int = 1) -> None:
         """Count a gap in the protection, and say so the first time in the process."""
         self.count_unchecked(reason, times)

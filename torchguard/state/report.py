@@ -11,14 +11,13 @@ FORMAT_VERSION = 1
 class Report:
     """Live counts for one `enable()` or `guard()`, including the blocks nested in it. Prints as a table."""
 
-    _has_a_front = False  # whether the compiled front is among the hooks
-
     def __init__(self) -> None:
         self._checks: dict[str, int] = defaultdict(int)
         self._errors: dict[str, int] = defaultdict(int)
         self._fallbacks: dict[tuple[str, str], int] = defaultdict(int)
         self._waits: dict[tuple[str, str], int] = defaultdict(int)
         self._unchecked: dict[str, int] = defaultdict(int)
+        self._has_a_front = False
 
     @property
     def checks(self) -> dict[str, int]:

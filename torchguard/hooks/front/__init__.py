@@ -16,7 +16,6 @@ from ...runtime import internals
 from ...runtime.calls import Rule
 from ...state import flags
 from ...state.faults import attempt
-from ...state.report import Report
 from . import binary
 
 
@@ -34,7 +33,7 @@ class Front:
         is_wanted = flags.wants_the_front()
         if is_wanted and self._module is None:
             attempt(self._load_if_built, "loading the compiled front")
-        self.is_in_use = Report._has_a_front = is_wanted and self._module is not None
+        self.is_in_use = is_wanted and self._module is not None
 
     def _load_if_built(self) -> None:
         if (path := binary.find()) is not None:
@@ -71,7 +70,7 @@ class Front:
 
     def remove(self) -> None:
         self._registrations.clear()
-        self.is_in_use = Report._has_a_front = False
+        self.is_in_use = False
         if self._twins is not None:
             internals.dispatch.unregister(self._twins)
         self._twins, self._registrations, self._twin_names = None, [], set()

@@ -47,7 +47,9 @@ class ValueScreen {
       if (!checks.empty() && !passes_on_gpu(checks, policy, recorded)) return false;
     } catch (const std::exception&) {
       recorded.clear();
-      could_not_screen_(policy, caught_error().value());
+      count_check(policy, rule_name_);
+      could_not_screen_(policy, caught_error().value());  // which raises unless the call can go on unchecked
+      return true;
     }
     count_check(policy, rule_name_);
     return true;
