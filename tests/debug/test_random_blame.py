@@ -10,7 +10,10 @@ from torch.utils.data import DataLoader, Subset
 
 import torchguard
 
+from ..support import RELEASE
 from .test_proof import ReadInOrder, fetching_ahead
+
+LEAST_SHARE = 0.95 if RELEASE >= (2, 4) else 0.94  # torch 1.5 leaves a few more batches unproven
 
 
 def stack(rows, time_first=False, padding=-100):
@@ -129,7 +132,7 @@ class Trial:
         return named
 
 
-@pytest.mark.parametrize("trials, least_share", [(150, 0.9), pytest.param(1000, 0.95, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("trials, least_share", [(150, 0.9), pytest.param(1000, LEAST_SHARE, marks=pytest.mark.slow)])
 def test_no_innocent_is_named_and_the_guilty_nearly_always_is(trials, least_share):
     accused, found = [], []
     for seed in range(trials):
