@@ -107,7 +107,7 @@ def test_the_programs_text_stays_text(tmp_path):
     assert run(tmp_path, r"raise OSError('\"}\n\udc80')")[1]["failure"]["message"] == '"}\n\udc80'
 
 
-@since(2, 4)
+@since(2, 9)  # from which the stand-in computes values
 @pytest.mark.cuda
 @pytest.mark.parametrize("then", ["torch.cuda.synchronize()", "pass", "controls.catch_up(); os.abort()"])
 def test_a_bad_label_that_nothing_waited_for(then, stand_in, tmp_path):
