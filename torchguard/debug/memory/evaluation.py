@@ -35,11 +35,14 @@ def cause(scene: Scene) -> str | None:
     )
 
 
+def _is_in_eval_mode(scene: Scene) -> bool:
+    return bool(scene.models) and not any(model.training for model in scene.models)
+
+
 def _sign_of_evaluation(scene: Scene) -> str | None:
     """Neither is enough alone: `from_pretrained` leaves a model in eval mode, and people train it so."""
-    models = scene.models
-    if models and not any(model.training for model in models):
-        return f"{type(models[0]).__name__} is in eval mode"
+    if _is_in_eval_mode(scene):
+        return f"{type(scene.models[0]).__name__} is in eval mode"
     return None if any(map(trained_by, scene.optimizers)) else "there is no optimizer"
 
 
@@ -70,8 +73,7 @@ def _uses_gradients(names: Sequence[str], place: Place, depth: int = _DEEPEST_HE
 
 def reminder(scene: Scene) -> str:
     """Where the evidence is too weak for more."""
-    is_in_eval_mode = scene.models and not any(model.training for model in scene.models)
-    if not is_in_eval_mode or scene.call.backward_frame is not None or not scene.account.of_activations:
+    if not _is_in_eval_mode(scene) or scene.call.backward_frame is not None or not scene.account.of_activations:
         return ""
     return " The model is in eval mode: if this line needs no gradients, put it under `with torch.no_grad():`."
 

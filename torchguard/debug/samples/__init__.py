@@ -116,11 +116,10 @@ class Samples(Instrument):
         batches = self._memory.batches()
         if is_unwatched.get() or not batches or device.is_capturing():
             return None
-        from . import in_use, outsized
+        from . import blame, in_use, outsized
 
         used = in_use.batches_in_use(batches, frames)
-        is_sure = used and [batch.loader_pass for batch in used].count(used[-1].loader_pass) == 1
-        return outsized.among(used[-1], batches) if is_sure else None
+        return outsized.among(used[-1], batches) if blame.only_the_batch(batches, used).is_sure_of_batch else None
 
     def _name(self, describe: Callable[[], Failure | None], frames: Sequence[FrameType]) -> Named:
         """`frames` are those of the code that failed, innermost first. There are none if it has long returned."""

@@ -20,7 +20,7 @@ def cache_folder() -> Path:
 
 
 def path_for(content: bytes) -> Path:
-    return cache_folder() / f"{_prefix()}{_digest(content)}.so"
+    return cache_folder() / _name(_prefix(), content)
 
 
 def find() -> Path | None:
@@ -28,8 +28,13 @@ def find() -> Path | None:
     folder = cache_folder()
     if not os.path.isdir(folder):
         return None
-    candidates = sorted(folder.glob(f"{_prefix()}*.so"))
-    return next((path for path in candidates if os.access(path, os.R_OK) and path == path_for(path.read_bytes())), None)
+    prefix = _prefix()
+    readable = (path for path in sorted(folder.glob(f"{prefix}*.so")) if os.access(path, os.R_OK))
+    return next((path for path in readable if path.name == _name(prefix, path.read_bytes())), None)
+
+
+def _name(prefix: str, content: bytes) -> str:
+    return f"{prefix}{_digest(content)}.so"
 
 
 def _prefix() -> str:
