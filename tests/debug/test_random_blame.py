@@ -13,8 +13,6 @@ import torchguard
 from ..support import RELEASE
 from .test_proof import ReadInOrder, fetching_ahead
 
-LEAST_SHARE = 0.95 if RELEASE >= (2, 4) else 0.94  # torch 1.5 leaves a few more batches unproven
-
 
 def stack(rows, time_first=False, padding=-100):
     def column(values):
@@ -110,6 +108,8 @@ class Trial:
         # Drawn here, so that the trials are the same on every torch.
         order = self.random.choice([sorted(indices), indices[::-1], self.random.choices(indices, k=self.count)])
         batches = [order[start : start + self.batch_size] for start in range(0, self.count, self.batch_size)]
+        if isinstance(dataset, ReadInOrder) and RELEASE < (2, 0):  # whose loader may not call `__getitems__`
+            batches = [sorted(batch) for batch in batches]
         self.loader = DataLoader(dataset, batch_sampler=batches, collate_fn=self.collate())
         return self.random.choice([iter, fetching_ahead, list])(self.loader)
 
@@ -132,7 +132,7 @@ class Trial:
         return named
 
 
-@pytest.mark.parametrize("trials, least_share", [(150, 0.9), pytest.param(1000, LEAST_SHARE, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("trials, least_share", [(150, 0.9), pytest.param(1000, 0.95, marks=pytest.mark.slow)])
 def test_no_innocent_is_named_and_the_guilty_nearly_always_is(trials, least_share):
     accused, found = [], []
     for seed in range(trials):
