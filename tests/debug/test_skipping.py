@@ -1,6 +1,8 @@
 """`skipping()`."""
 
+import gc
 import logging
+import weakref
 
 import pytest
 import torch
@@ -77,6 +79,27 @@ def test_a_spoilt_buffer_stops_the_run():
     with pytest.raises(torchguard.InvalidInputError) as caught, torchguard.skipping():
         F.binary_cross_entropy(model(x), torch.ones(2, 2))
     assert "because Sequential.0.running_mean is already NaN" in said(caught.value)
+
+
+def test_a_spoilt_model_counts_while_it_is_alive_and_not_once_it_is_garbage(request):
+    def hidden_model():
+        model = nn.Linear(1, 1)
+        model.bias.data.fill_(float("nan"))
+        model.cycle = [model]
+        return lambda: model
+
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    holder, skip = hidden_model(), torchguard.skipping()
+    model = weakref.ref(holder())
+    with pytest.raises(torchguard.InvalidInputError) as caught, skip:
+        classify(7)
+    assert "because Linear.bias is already NaN" in said(caught.value)
+    del holder
+    assert model() is not None
+    with skip:
+        classify(7)
+    assert skip.count == 1
 
 
 @since(2, 4)
