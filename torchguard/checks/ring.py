@@ -17,9 +17,9 @@ import torch
 from ..runtime import device, internals
 
 WORD = 8  # bytes
-SEGMENTS = 16
-SEGMENT_WORDS = (2 << 20) // WORD
-SLOTS_PER_SEGMENT = 512  # bounds the Python objects, which outweigh small copies
+SEGMENTS = 8
+SEGMENT_WORDS = (4 << 20) // WORD
+SLOTS_PER_SEGMENT = 1024  # bounds the Python objects, which outweigh small copies
 GRAPH_WORDS = (16 << 20) // WORD
 MOST_GRAPH_SLOTS = 1 << 14
 STAMP = -0x63C48E1A2DB07959  # arbitrary, and unlike the patterns that fill unused memory
@@ -65,6 +65,7 @@ class Store:
         self._retired: list[Slot] = []
         self._free, self._end = 0, first_end
         self._lock = threading.Lock()
+        self.is_locked = self._lock.locked  # the front asks this for every copy
         self._layout_of = functools.lru_cache(maxsize=1024)(self._lay_out)
 
     def add(self, tensor: torch.Tensor, record: Any) -> Slot | None:
@@ -152,7 +153,8 @@ class Ring(Store):
         return True
 
     def _have_arrived(self, slots: list[Slot]) -> bool:
-        return STAMP not in [self.words[slot.last] for slot in slots]
+        words = self.words
+        return STAMP not in [words[slot.last] for slot in slots]
 
 
 def withdraw(slots: Iterable[Slot]) -> None:

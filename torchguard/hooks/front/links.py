@@ -46,6 +46,8 @@ UNUSUAL_ON_A_GPU: tuple[Callable[[], Any], ...] = (
 )
 UNKNOWN_SITE = str(stack.UNKNOWN_SITE)
 
+rings = recorder.rings
+
 answer_for = callback(_answer_for)
 current_policy = callback(calls.current_policy)
 is_called_by_the_engine = callback(stack.is_called_by_the_engine)

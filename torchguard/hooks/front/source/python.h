@@ -61,9 +61,11 @@ inline py::tuple shape_of(const at::Tensor& tensor) {
   return shape;
 }
 
+inline bool says_yes(py::handle question) { return py::bool_(checked(PyObject_CallNoArgs(question.ptr()))); }
+
 inline bool any_says_yes(py::handle questions) {
   for (const py::handle question : py::reinterpret_borrow<py::tuple>(questions)) {
-    if (py::bool_(checked(PyObject_CallNoArgs(question.ptr())))) return true;
+    if (says_yes(question)) return true;
   }
   return false;
 }

@@ -42,9 +42,8 @@ inline at::Tensor place_in(const at::Tensor& memory, const Copy& copy) {
 // As `Store.add`, for all the copies or none, and without starting them.
 // It needs the GIL, which stands in for the ring's lock until the room has been taken.
 inline bool reserve(Copies& copies, const RecordOfEach& records) {
-  const py::dict rings = ATTRIBUTE(LINK(recorder), rings);
-  const py::handle ring = PyDict_GetItem(rings.ptr(), py::int_(copies.front().source.get_device()).ptr());
-  if (!ring || py::bool_(ATTRIBUTE(ATTRIBUTE(ring, _lock), locked)())) return false;
+  const py::handle ring = PyDict_GetItem(LINK(rings).ptr(), py::int_(copies.front().source.get_device()).ptr());
+  if (!ring || says_yes(py::object(ATTRIBUTE(ring, is_locked)))) return false;
   const py::list segments = ATTRIBUTE(ring, _segments), retired = ATTRIBUTE(ring, _retired);
   py::list segment = segments[segments.size() - 1];
   auto free = as_int(ATTRIBUTE(ring, _free));
@@ -57,6 +56,9 @@ inline bool reserve(Copies& copies, const RecordOfEach& records) {
 
   const at::Tensor& memory = THPVariable_Unpack(py::object(ATTRIBUTE(ring, memory)).ptr());
   int64_t* words = memory.data_ptr<int64_t>();
+  // The ring is too large for the CPU's caches, so ask now for the words that a like call would stamp next.
+  __builtin_prefetch(words + free, /*for_writing=*/1);
+  __builtin_prefetch(words + free + copies.front().words() - 1, /*for_writing=*/1);
   for (size_t at = 0; at < copies.size(); ++at) {
     Copy& copy = copies[at];
     const int64_t first = copy.first_word, last = first + copy.words() - 1;
