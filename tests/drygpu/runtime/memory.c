@@ -132,7 +132,8 @@ int cudaPointerGetAttributes(int *attributes, const char *pointer) {
 void run_copy(Stream *stream, const Node *copy) {
   int direction = copy->detail;
   if (copy->size > (direction == DEVICE_TO_DEVICE ? LARGEST_DEVICE_COPY : LARGEST_COPY)) return;
-  if (direction == DEVICE_TO_HOST) {
+  int arrives_at_once = drygpu_state.keeps_up && !stream->first;
+  if (direction == DEVICE_TO_HOST && !arrives_at_once) {
     queue_download(stream, copy->to, copy->from, copy->size);
     if (!is_pinned(copy->to)) finish_stream(stream); /* CUDA returns from such a copy only when it is complete */
   } else {
