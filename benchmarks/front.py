@@ -12,6 +12,8 @@ import warnings
 import torch
 import torch.nn.functional as F
 
+from tests import drygpu
+
 from . import workloads
 from .models import MODELS, Scale
 from .timing import guarded, interleaved
@@ -57,6 +59,10 @@ if __name__ == "__main__":
         sys.exit("This needs a GPU or the stand-in.")
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    if drygpu.is_loaded():
+        from tests.drygpu import controls
+
+        controls.state.keeps_up = True  # as a device does when the host is the limit
     print(f"torch {torch.__version__} on {torch.cuda.get_device_name()}")
     for rows, seconds in ((calls(), 8), (steps(), 30)):
         for line in table(rows, seconds):
