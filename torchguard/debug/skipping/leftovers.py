@@ -55,7 +55,7 @@ class Reach:
         # The step's frames have left the stack, but are in the traceback.
         self._frames = [*(frame for frame, _ in walk_tb(traceback)), *stack.frames()]
         found = {id(model): model for model in modules.models_in(self._frames)}
-        self.models: Sequence[Module] = list(found.values()) or _every_model()
+        self.models: Sequence[Module] = list(found.values()) or _every_live_model()
 
     def optimizers(self) -> list[Optimizer]:
         known = {id(parameter) for model in self.models for parameter in model.parameters()}
@@ -64,24 +64,15 @@ class Reach:
         return [optimizer for optimizer in every if known & {id(optimizer), *map(id, members(optimizer))}]
 
     def spoilt(self) -> Iterator[str]:
-        return _spoilt_in(self.models)
+        """Only NaN counts, since a mask or a bound may be infinite on purpose."""
+        for model in self.models:
+            for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+                if holds_nan(tensor):
+                    yield f"{type(model).__name__}.{name}"
 
 
-def _spoilt_in(models: Sequence[Module]) -> Iterator[str]:
-    """Only NaN counts, since a mask or a bound may be infinite on purpose."""
-    for model in models:
-        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-            if holds_nan(tensor):
-                yield f"{type(model).__name__}.{name}"
-
-
-def _every_model() -> list[Module]:
-    """One that was discarded for its NaN may linger in a reference cycle, and must not stop the skip."""
-    models = modules.all_models()
-    if not any(_spoilt_in(models)):
-        return models
-    del models
-    gc.collect()
+def _every_live_model() -> list[Module]:
+    gc.collect()  # a model that was discarded for its NaN may linger in a reference cycle
     return modules.all_models()
 
 
