@@ -282,7 +282,7 @@ def test_blocks_and_threads_have_their_own_settings_and_counts():
 
 @pytest.mark.cuda
 def test_threads_share_the_ring(monkeypatch):
-    monkeypatch.setattr(recorder.ring(0), "most_slots", 8)
+    monkeypatch.setattr(recorder.ring(0), "most_slots", 16)
 
     def work(size):
         x, index = empty(size), torch.full((size,), size - 1).cuda()
