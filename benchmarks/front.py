@@ -54,16 +54,22 @@ def table(rows, seconds):
         yield f"| {name} | {time} | " + " | ".join(f"{ratio:.2f}x" for ratio in ratios.values()) + " |"
 
 
+def device_keeping_up():
+    """As a card does when the host is the limit."""
+    if not drygpu.is_loaded():
+        return contextlib.nullcontext()
+    from tests.drygpu import controls
+
+    return controls.lagging(False)
+
+
 if __name__ == "__main__":
     if not torch.cuda.is_available():
         sys.exit("This needs a GPU or the stand-in.")
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    if drygpu.is_loaded():
-        from tests.drygpu import controls
-
-        controls.state.keeps_up = True  # as a device does when the host is the limit
     print(f"torch {torch.__version__} on {torch.cuda.get_device_name()}")
-    for rows, seconds in ((calls(), 8), (steps(), 30)):
-        for line in table(rows, seconds):
-            print(line, flush=True)
+    with device_keeping_up():
+        for rows, seconds in ((calls(), 8), (steps(), 30)):
+            for line in table(rows, seconds):
+                print(line, flush=True)

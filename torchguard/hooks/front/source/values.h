@@ -30,7 +30,7 @@ class ValueScreen {
     const Gil gil;
     const py::object policy = policy_for(rule_name_);
     const bool kernel_checks = is_on_cpu && cpu_kernel_is_the_check_;
-    if (policy.is_none() || (!kernel_checks && is_in_backward() && py::bool_(LINK(is_called_by_the_engine)()))) {
+    if (policy.is_none() || (!kernel_checks && is_in_backward() && says_yes(LINK(is_called_by_the_engine)))) {
       return true;
     }
     const Pause pause;
