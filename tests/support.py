@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import torchguard
+from torchguard import aftermath
 from torchguard.runtime.installed import BUILD
 
 from . import drygpu
@@ -76,6 +77,16 @@ def refusal(function, *args, **kwargs):
     with torchguard.guard(), pytest.raises(torchguard.InvalidInputError) as caught:
         function(*args, **kwargs)
     return caught.value
+
+
+def ended_by(error):
+    """The error, after all that happens when it ends the program."""
+    aftermath.load_again(error)
+    return error
+
+
+def said_in(error):
+    return "\n".join([str(error), *getattr(error, "__notes__", ())])
 
 
 @contextlib.contextmanager

@@ -5,19 +5,24 @@ The error keeps its type, `args` and text, which libraries match on. What the ex
 
 from __future__ import annotations
 
+import atexit
 import functools
 import sys
+import threading
 from typing import Callable, Optional, Protocol
 
 from .checks.postmortem import postmortem
 from .debug import INSTRUMENTS, SAMPLES, memory
 from .errors import GuardError
 from .explain import kernel_errors, mismatch, notes, tracebacks
-from .runtime.endings import endings
+from .runtime.endings import endings, uncaught_error
+from .runtime.exits import exits
 from .state import policy
 from .state.faults import attempt
 
 Explainer = Callable[[BaseException], Optional[str]]
+
+_LOADING = "loading samples again"
 
 # These read the model and the memory as they are, so they are also asked before a framework clears up.
 _OF_THE_SCENE: list[Explainer] = [functools.partial(memory.explain_error, SAMPLES), mismatch.explain_error]
@@ -48,6 +53,7 @@ witnesses: list[Witness] = []
 
 def listen() -> None:
     endings.listen(_Listener())
+    SAMPLES.on_postponing = lambda: exits.watch(_finish_at_exit)
 
 
 def stop_listening() -> None:
@@ -60,6 +66,33 @@ def explain(error: BaseException) -> None:
         return
     tracebacks.trim(error)
     _ask_each(EXPLAINERS, error)
+
+
+def load_again(error: BaseException) -> list[str]:
+    """The new notes. Only for an error that has ended the program or the cell, since this runs the program's code."""
+    known = len(notes.own_notes(error))
+    if isinstance(error, Exception) and not notes.has_said(error, _LOADING):
+        notes.mark_as_said(error, _LOADING)
+        _ask_each([SAMPLES.explain_ending], error)
+    return notes.own_notes(error)[known:]
+
+
+def finish() -> None:
+    """At exit. The program may have printed the error itself, as Hydra does, or have had other threads to wait for."""
+    error = uncaught_error() or exits.error_behind_it()
+    if error is not None:
+        for note in load_again(error):
+            _say(note)
+
+
+def _finish_at_exit(*_: object) -> None:
+    """Ahead of what the program has registered so far, which may close its files."""
+    atexit.unregister(finish)
+    atexit.register(finish)
+
+
+def _has_other_threads() -> bool:
+    return any(not thread.daemon and thread is not threading.current_thread() for thread in threading.enumerate())
 
 
 def _ask_each(explainers: list[Explainer], error: BaseException) -> None:
@@ -88,23 +121,33 @@ def _say(text: str) -> None:
 
 
 class _Listener:
+    def __init__(self) -> None:
+        self._of_loading: list[str] = []  # the note, until it is known to have been printed
+
     def before_cleanup(self, error: BaseException) -> None:
         _ask_each(_OF_THE_SCENE, error)
         if type(error).__name__ == "SIGTERMException":  # Lightning's, with which the process exits with status 0
             for witness in witnesses:
                 witness.saw_sigterm()
 
-    def before_traceback(self, error: BaseException) -> None:
+    def before_traceback(self, error: BaseException, has_ended: bool) -> None:
         explain(error)
+        if has_ended and error is uncaught_error() and _has_other_threads():
+            _finish_at_exit()
+        elif has_ended:
+            self._of_loading = load_again(error)
         for witness in witnesses:
             attempt(functools.partial(witness.saw_uncaught, error), "writing the report")
 
     def after_traceback(self, error: BaseException, had_notes: bool) -> None:
         links = list(notes.chain_of(error))
+        of_loading, self._of_loading = self._of_loading, []
         if sys.version_info < (3, 11):  # no traceback has notes there
             for note in (note for link in links for note in notes.own_notes(link)):
                 _say(note)
         elif not had_notes:  # the program's own hook may have left them out
+            for note in of_loading:
+                _say(note)
             postmortem.mark_as_shown(str(link) for link in links if isinstance(link, GuardError))
             return _say_what_was_never_shown()
         postmortem.mark_as_shown(_texts_of(error))

@@ -104,3 +104,13 @@ def test_a_lost_second_device_leaves_the_first_guarded(second, stand_in):
     assert refusal(lambda: x[on("cuda:0", 9)]).value == 9
     with torchguard.guard():
         assert x[on("cuda:0", 1)].tolist() == [2]  # item() would have torch poll the events of every device
+
+
+def test_a_pinned_index_is_judged_once_it_has_arrived(gpu_values):
+    table, on_host = torch.ones(5, 4, device="cuda"), torch.full((2,), 99).pin_memory()
+    torchguard.enable()
+    on_host.copy_(torch.tensor([1, 2]).cuda(), non_blocking=True)
+    assert table[on_host].shape == (2, 4)
+    on_host.fill_(99).copy_(torch.tensor([1, 7]).cuda(), non_blocking=True)
+    with pytest.raises(torchguard.InvalidInputError, match=r"\[1\] is 7"):
+        table[on_host]

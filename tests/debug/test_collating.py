@@ -10,7 +10,7 @@ import torchguard
 from torchguard.explain import notes
 from torchguard.runtime.internals.loaders import stop_workers
 
-from ..support import since
+from ..support import ended_by, said_in, since
 
 
 def sample(number, **changes):
@@ -26,11 +26,7 @@ def failure_of(dataset, batch_size=4, **options):
         batches = iter(DataLoader(dataset, batch_size, **options))
         list(batches)
     stop_workers(batches)  # left to the garbage collector, that can hang on old torch
-    return caught.value
-
-
-def said_in(error):
-    return "\n".join([str(error), *notes.notes_of(error)])
+    return ended_by(caught.value)
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -136,7 +132,7 @@ def test_an_error_that_the_program_catches_loads_nothing_again():
         calls.append(len(batch))
         return sorts_and_pads(batch)
 
-    with torchguard.guard(), pytest.raises((RuntimeError, TypeError)):
+    with pytest.raises((RuntimeError, TypeError)), torchguard.guard():
         list(DataLoader(Texts(), 8, collate_fn=collate))
     assert calls == [8]
     failure_of(Texts(), 8, collate_fn=collate)

@@ -83,7 +83,7 @@ class TestAfterARefusal:
     def test_a_parameter(self):
         model = Net()
         model.first.weight.data[1, 2] = NAN
-        assert "the parameter first.weight already holds NaN" in self.said(model)
+        assert "the parameter Net.first.weight already holds NaN" in self.said(model)
 
     def test_the_input(self):
         x = torch.randn(8, 4)
@@ -239,7 +239,7 @@ def test_a_float16_overflow_ahead_of_batch_norm(level, device):
     model[1].weight.data.fill_(3e4)
     with pytest.raises(torchguard.NonFiniteError) as caught, torchguard.guard(finite=level):
         scaled_steps(model, torch.randn(8, 4).to(device) * 100, device, 1.0, 1)
-    assert (caught.value.phase, caught.value.module) == ("forward", "1") and "spoilt  2.running_mean" in str(
+    assert (caught.value.phase, caught.value.module) == ("forward", "1") and "spoilt  Sequential.2.running_mean" in str(
         caught.value
     )
     assert ("overflow of float16" in str(caught.value)) == (level == "op")

@@ -208,14 +208,14 @@ def test_a_row_of_an_embedding_that_was_not_used_is_innocent(level):
     model = nn.Sequential(nn.Embedding(4, 2))
     model[0].weight.data[3] = NAN
     assert of_loss(level, lambda: (model(torch.tensor([0, 1])) - 9).log()).op == "log"
-    assert "the parameter 0.weight" in str(of_loss(level, lambda: model(torch.tensor([0, 3]))))
+    assert "the parameter Sequential.0.weight" in str(of_loss(level, lambda: model(torch.tensor([0, 3]))))
 
 
 @each_level
 def test_a_buffer_is_no_input(level):
     model = nn.Sequential(nn.BatchNorm1d(2))
     model[0].running_var[0] = NAN
-    assert "the buffer 0.running_var" in str(of_loss(level, lambda: model.eval()(torch.randn(4, 2))))
+    assert "the buffer Sequential.0.running_var" in str(of_loss(level, lambda: model.eval()(torch.randn(4, 2))))
     assert of_loss(level, lambda: model.train()(torch.randn(4, 2)).log()).op == "log"
 
 

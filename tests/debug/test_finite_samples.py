@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 import torchguard
 
-from ..support import since
+from ..support import ended_by, since
 
 pytestmark = [since(2, 4), pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("small_heap")]
 each_level = pytest.mark.parametrize("level", ["step", "op"])
@@ -98,7 +98,8 @@ def test_a_collate_function_that_sorts(level):
     def collate(samples):
         return {"x": torch.stack([sample["x"] for sample in reversed(samples)])}
 
-    assert failure(level, features(8), lambda x, weight: x.log() @ weight, collate_fn=collate).samples == (GUILTY,)
+    error = failure(level, features(8), lambda x, weight: x.log() @ weight, collate_fn=collate)
+    assert error.samples == () and ended_by(error).samples == (GUILTY,)
 
 
 def test_a_sample_that_is_all_padding():

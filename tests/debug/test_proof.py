@@ -4,6 +4,7 @@ import os
 import random
 import threading
 import time
+import weakref
 
 import numpy
 import pytest
@@ -17,8 +18,8 @@ from torch.utils.data.dataloader import default_collate
 import torchguard
 from torchguard.debug.samples import reloading
 
-from ..support import output_of, settle, since
-from .test_samples import classify, failure
+from ..support import ended_by, output_of, said_in, settle, since
+from .test_samples import caught_error, classify, failure
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -86,13 +87,13 @@ def test_the_guilty_sample_is_named(name):
 def test_a_refusal_inside_the_collate_function(workers):
     loader = DataLoader(LABELS, 8, collate_fn=lambda rows: F.one_hot(as_tensor(rows), 3), num_workers=workers)
     error = failure(loader, len)
-    assert error.samples == (13,) and "dataset[13], in the batch that was being collated" in str(error)
+    assert error.samples == (13,) and "dataset[13], in the batch that was being collated" in said_in(error)
 
 
 @since(2, 4)
 def test_a_collate_function_that_is_refused_for_its_own_fault():
     error = failure(DataLoader([0, 1, 2], 3, collate_fn=lambda rows: F.one_hot(as_tensor(rows) + 1, 3)), len)
-    assert error.samples == () and "so the collate function" in str(error)
+    assert error.samples == () and "so the collate function" in said_in(error)
 
 
 def with_ids():
@@ -134,7 +135,9 @@ INNOCENT = {
 def test_nobody_is_named_and_the_message_gives_the_batch_and_the_reason(name):
     make, step, reason = INNOCENT[name]
     error = failure(make(), step)
-    assert error.samples == () and reason in str(error) and "batch 1 of this pass, with the sample" in str(error)
+    assert (
+        error.samples == () and reason in said_in(error) and "batch 1 of this pass, with the sample" in said_in(error)
+    )
 
 
 def fetching_ahead(loader):
@@ -151,7 +154,7 @@ def test_the_batch_in_use_is_given_and_not_the_last_one_fetched():
         classify(batch["label"] + 5 * (batch["id"] == 9))
 
     error = failure(fetching_ahead(DataLoader(with_ids(), 4)), step)
-    assert "batch   batch 3 of this pass, with the samples 8, 9, 10, 11. " in str(error)
+    assert "batch   batch 3 of this pass, with the samples 8, 9, 10, 11. " in said_in(error)
 
 
 @pytest.mark.parametrize("is_copied", [False, True])
@@ -213,18 +216,19 @@ def test_a_large_mask_of_which_only_the_extremes_were_recorded(gpu_values):
     torchguard.enable(wait=False)
     loader = DataLoader(Rows(sparse_mask, 24), 4)
     batches = [masks.cuda() for masks in loader]
-    with pytest.raises(torchguard.KernelError, match=r"dataset\[5\]\[45, 40\]"), torchguard.guard(wait=False):
+    with pytest.raises(torchguard.KernelError) as caught, torchguard.guard(wait=False):
         for masks in batches:
             segment(masks)
         settle()
+    assert "dataset[5][45, 40]" in said_in(ended_by(caught.value))
 
 
 @pytest.mark.parametrize("lengths, named", [([3, 12, 10, 11], (1, 3)), ([12], (0,)), ([12, 12], ())])
 def test_a_sequence_that_is_too_long(lengths, named):
     loader = DataLoader(sequences(lengths), 4, collate_fn=pad)
     error = failure(loader, lambda ids: look_up(torch.arange(ids.size(1))[None]))
-    assert error.samples == named and "Truncate" in str(error)
-    assert "(length 12)" in str(error) if named else "equally long" in str(error)
+    assert error.samples == named and "Truncate" in said_in(error)
+    assert "(length 12)" in said_in(error) if named else "equally long" in said_in(error)
 
 
 class Augmented(Rows):
@@ -252,7 +256,7 @@ def test_loading_again_leaves_the_loader_and_every_random_state_as_they_were():
             try:
                 classify(labels)
             except IndexError as error:
-                named += getattr(error, "samples", ())
+                named += getattr(ended_by(error), "samples", ())
         return seen, dataset.draw(), named
 
     plain = run()
@@ -271,14 +275,14 @@ def test_a_collate_function_that_changes_its_samples_gets_copies():
     assert {row["times"] for row in data} == {1}
 
 
-def test_with_workers_it_loads_in_a_worker_that_was_set_up_as_they_were():
+def test_with_workers_it_loads_in_a_worker_and_does_not_set_it_up(tmp_path):
     def set_up(_):
-        torch.utils.data.get_worker_info().dataset.row = LABELS.__getitem__
+        (tmp_path / str(os.getpid())).touch()
 
     main = os.getpid()
-    dataset = Rows(lambda _: pytest.fail(f"loaded in {main}"))
+    dataset = Rows(lambda at: pytest.fail("loaded in the main process") if os.getpid() == main else LABELS[at])
     loader = DataLoader(dataset, 8, collate_fn=as_tensor, num_workers=1, worker_init_fn=set_up)
-    assert failure(loader, classify).samples == (13,)
+    assert failure(loader, classify).samples == (13,) and len(list(tmp_path.iterdir())) == 1
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -295,16 +299,35 @@ def test_a_dataset_that_hangs_the_second_time_is_given_up(workers, monkeypatch, 
     monkeypatch.setattr(reloading, "SECONDS", 0.1)
     error = failure(DataLoader(Rows(row), 40, collate_fn=as_tensor, num_workers=workers), step)
     (tmp_path / "hang").unlink()
-    assert error.samples == () and UNPROVEN in str(error)
+    assert error.samples == () and UNPROVEN in said_in(error)
 
 
-def test_a_line_whose_errors_the_program_catches_stops_causing_loads():
-    asked = []
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_caught_error_gives_the_indices_and_points_to_scan(workers):
+    error = caught_error(DataLoader(LABELS, 4, collate_fn=as_tensor, num_workers=workers), classify)
+    assert error.samples == () and "batch 4 of this pass, with the samples 12, 13, 14, 15. " in str(error)
+    assert "torchguard.scan(loader, step) tries each" in str(error)
+    assert "sample  dataset[13], in batch 4 of this pass" in said_in(ended_by(error))
+
+
+def test_an_error_that_the_program_has_gone_on_from_keeps_no_dataset_and_loads_nothing():
+    def run(goes_on):
+        asked = []
+        dataset = Rows(lambda at: asked.append(at) or LABELS[at])
+        alive, error = weakref.ref(dataset), None
+        for labels in DataLoader(dataset, 8, collate_fn=as_tensor):
+            try:
+                classify(labels)
+            except IndexError as raised:
+                error = raised.with_traceback(None)
+                if not goes_on:
+                    break
+        del dataset
+        return alive() is not None, ended_by(error).samples, asked.count(13) > 1
+
     torchguard.enable()
-    for ids in DataLoader(Rows(lambda at: asked.append(at) or torch.ones(1 + at % 2).long()), 2, collate_fn=pad):
-        with pytest.raises(IndexError):
-            look_up(ids)
-    assert asked.count(0) > 1 and asked.count(39) == 1
+    assert run(goes_on=True) == (False, (), False)
+    assert run(goes_on=False) == (True, (13,), True)
 
 
 @pytest.mark.slow
@@ -330,7 +353,7 @@ class Stream(IterableDataset):
 def test_an_iterable_dataset_gives_the_row():
     error = failure(DataLoader(Stream(), 8))
     assert error.samples == ()
-    assert 'batch   row 5 (path "13.png") of batch 2 of this pass, at batch["label"][5]\n  dataset Stream\n' in str(
+    assert 'batch   row 5 (path "13.png") of batch 2 of this pass, at batch["label"][5]\n  dataset Stream\n' in said_in(
         error
     )
 
@@ -341,7 +364,7 @@ def test_the_dataset_the_samples_own_name_and_the_position(key, shown, collate):
     names = [at + 100 if key == "id" else str(at + 100) for at in range(40)]
     data = [{"label": torch.tensor([0, label]), key: name} for label, name in zip(LABELS, names)]
     loader = DataLoader(Subset(data, range(10, 40)), 8, collate_fn=collate)
-    said = str(failure(loader, lambda batch: classify(batch["label"].flatten())))
+    said = said_in(failure(loader, lambda batch: classify(batch["label"].flatten())))
     assert f'sample  dataset[13]["label"][1] ({shown}), in batch 1' in said
     assert "dataset list of 40 samples. The indices are its own, and not those of the loader's Subset of 30" in said
 
@@ -353,7 +376,7 @@ def test_a_position_table_that_is_read_by_gather():
         torch.zeros(len(ids), 10).gather(1, positions)
 
     error = failure(DataLoader(sequences([8, 9]), 2, collate_fn=pad), step)
-    assert error.samples == (1,) and "Truncate" in str(error)
+    assert error.samples == (1,) and "Truncate" in said_in(error)
 
 
 def test_a_module_for_positions_names_no_row_of_features():
@@ -368,7 +391,7 @@ def test_padding_that_the_collate_function_has_written_into_the_samples():
         return as_tensor(rows)
 
     error = failure(DataLoader([[1], [1] * 4, [1] * 3], 3, collate_fn=pad_in_place), look_up)
-    assert error.samples == () and "as padding does" in str(error)
+    assert error.samples == () and "where padding" in said_in(error)
 
 
 def test_a_dataset_that_gives_other_data_the_second_time():

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, Subset
 
 import torchguard
 
-from ..support import RELEASE
+from ..support import RELEASE, ended_by
 from .test_proof import ReadInOrder, fetching_ahead
 
 
@@ -126,7 +126,8 @@ class Trial:
             try:
                 step(batch)
             except torchguard.InvalidInputError as error:
-                named.append(set(error.samples))
+                at_once = set(error.samples)
+                named.append(at_once | set(ended_by(error).samples))
             if len(named) == 2:
                 break
         return named

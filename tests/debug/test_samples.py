@@ -15,7 +15,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Rando
 
 import torchguard
 
-from ..support import RELEASE, settle, since
+from ..support import RELEASE, ended_by, said_in, settle, since
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 BAD = 123
@@ -31,18 +31,22 @@ def classify(labels):
     F.cross_entropy(torch.zeros(len(labels), 3, device=labels.device), labels)
 
 
-def failure(loader, step=lambda batch: classify(batch["label"]), kind=torchguard.InvalidInputError, **settings):
+def caught_error(loader, step=lambda batch: classify(batch["label"]), kind=torchguard.InvalidInputError, **settings):
     torchguard.enable(**settings)
     batches = iter(loader)
-    with pytest.raises(kind) as caught:
+    with pytest.raises(kind) as raised:
         for batch in batches:
             step(batch)
     getattr(batches, "_shutdown_workers", bool)()  # left to the garbage collector, this can hang on old torch
-    return caught.value
+    return raised.value
+
+
+def failure(*args, **settings):
+    return ended_by(caught_error(*args, **settings))
 
 
 def test_the_message():
-    error = failure(DataLoader(samples(), 16))
+    error = caught_error(DataLoader(samples(), 16))
     assert error.samples == (BAD,) and '\n  sample  dataset[123]["label"], in batch 8 of this pass\n' in str(error)
 
 
@@ -58,7 +62,7 @@ LOADERS = {
 
 @pytest.mark.parametrize("name", LOADERS)
 def test_each_kind_of_loader(name):
-    assert failure(LOADERS[name](samples())).samples == (BAD,)
+    assert caught_error(LOADERS[name](samples())).samples == (BAD,)
 
 
 def test_a_nested_field_and_a_second_pass_with_persistent_workers():
@@ -119,7 +123,8 @@ def test_masks_and_no_large_tensor_is_kept(side, host_copy_survives):
             gc.collect()
             assert (host() is not None) == host_copy_survives
             F.cross_entropy(torch.zeros(4, 3, side, side), masks)
-    assert caught.value.samples == (6,)
+    assert caught.value.samples == ((6,) if side == 8 or host_copy_survives else ())
+    assert ended_by(caught.value).samples == (6,)
 
 
 @pytest.mark.parametrize("side", [8, 300])
@@ -140,7 +145,7 @@ def test_a_detectors_targets():
         classify(torch.cat([labels, labels.flip(0), torch.zeros(5).long()]))
 
     error = failure(DataLoader(data, 4, True, collate_fn=lambda batch: tuple(zip(*batch))), step)
-    assert error.samples == (BAD,) and 'dataset[123][1]["labels"]' in str(error)
+    assert error.samples == (BAD,) and 'dataset[123][1]["labels"]' in said_in(error)
 
 
 def test_a_collate_function_of_ones_own():
@@ -209,6 +214,35 @@ def test_an_error_while_loading_names_its_index(workers):
     said = "\n".join([str(error), *getattr(error, "__notes__", ())])
     assert isinstance(error, KeyError) and "dataset[123], while it was being loaded" in said
     assert workers or error.args == ("key",)
+
+
+@pytest.mark.parametrize(
+    "given, shown",
+    [
+        ("https://user:SECRET@store.example/a.jpg?sig=SECRET", "https://store.example/a.jpg"),
+        ("s3://key:SEC/RET@bucket/a b.jpg?token=SECRET&mail=a@b", "s3://bucket/a b.jpg"),
+        ("zip://a.jpg::https://SECRET@host/all.zip?SECRET", "zip://a.jpg::https://host/all.zip"),
+        ("http://host:8080/icon@2x.png", "http://host:8080/icon@2x.png"),
+        ("C:/data/who?.jpg", "C:/data/who?.jpg"),
+    ],
+)
+def test_a_url_is_printed_without_its_secrets(given, shown):
+    data = [{"path": given, "label": label} for label in (0, 7)]
+    keyed = DataLoader({"good": 0, given: 7}, 2, sampler=["good", given])
+    assert f'(path "{shown}")' in str(caught_error(DataLoader(data, 2)))
+    assert f'(path "{shown}")' in str(torchguard.scan(DataLoader(data, 2), lambda batch: classify(batch["label"])))
+    assert f"dataset['{shown}']" in str(caught_error(keyed, classify))
+
+
+def test_padding_that_the_dataset_holds_is_not_blamed():
+    def sample(*ids):
+        return {"input_ids": torch.tensor([*ids, 9, 9][:3]), "attention_mask": torch.arange(3) < len(ids)}
+
+    def step(batch):
+        F.embedding(batch["input_ids"], torch.ones(9, 1))
+
+    assert caught_error(DataLoader([sample(1, 2, 3), sample(1, 2)], 2), step).samples == ()
+    assert caught_error(DataLoader([sample(1, 2, 9), sample(1, 2)], 2), step).samples == (0,)
 
 
 def test_disabling_lets_go():

@@ -6,6 +6,7 @@ import itertools
 import pickle
 import random
 import sys
+import types
 import weakref
 
 import pytest
@@ -13,14 +14,23 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    Sampler,
+    Subset,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 from torch.utils.data.dataloader import default_collate
 
 import torchguard
 from torchguard import scan
 
 from ..support import since
-from .test_proof import Augmented, Rows
+from .test_proof import Augmented, ReadInOrder, Rows
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -172,9 +182,9 @@ def test_under_a_distributed_sampler_it_is_this_ranks_share():
     assert scan(loader, loss_of).samples == (3, 77, 121, 299)
 
 
-def test_a_fault_that_does_not_come_again():
-    loads = itertools.count()
-    found = scan(DataLoader(Rows(lambda _: {"x": torch.ones(4), "label": 9 * (next(loads) == 20)}), 8), loss_of)
+def test_a_fault_of_the_step_that_does_not_come_again():
+    calls = itertools.count()
+    found = scan(DataLoader(rows(strays=()), 8), lambda batch: loss_of(batch) / (next(calls) != 2))
     assert found.samples == () and "1 batch, only once" in str(found) and "[16, 17, " in str(found)
 
 
@@ -217,17 +227,109 @@ def test_a_dataset_that_begins_with_many_bad_samples_is_no_bug_of_the_step():
 
 
 def test_a_dataset_that_raises_stop_iteration_does_not_end_it_in_silence():
+    dataset = Rows(lambda at: next(iter([0] * (at != 20))))
+    assert scan(DataLoader(dataset, 8), len).samples == (20,)
     with pytest.raises(RuntimeError, match="StopIteration"):
-        scan(DataLoader(Rows(lambda at: next(iter([0] * (at != 20)))), 8), len)
+        scan(DataLoader(dataset, None), int)
 
 
-@pytest.mark.parametrize(
-    "wrap", [float, lambda loss: {"loss": loss}, lambda loss: (loss, torch.full((2,), -float("inf")))]
-)
-def test_the_loss_may_come_in_other_forms(wrap):
+LOSSES = {
+    "a number": lambda losses: float(losses.mean()),
+    "one for each sample": lambda losses: losses,
+    "a dict": lambda losses: {"loss": losses.mean(), "target": torch.tensor(float("nan"))},
+    "a dict of many": lambda losses: {"accuracy": 0.5, "losses": {"boxes": losses}},
+    "beside masked logits": lambda losses: (losses.mean(), torch.full((2,), -float("inf"))),
+    "many in a tuple": lambda losses: (losses, torch.tensor(0.5)),
+    "an array": lambda losses: losses.numpy(),
+    "one of numpy's numbers": lambda losses: losses.numpy().mean(),
+    "an attribute": lambda losses: types.SimpleNamespace(loss=losses),
+}
+
+
+@pytest.mark.parametrize("form", LOSSES)
+def test_the_loss_may_come_in_other_forms(form):
     data = rows(strays=())
     data[7]["x"][0] = float("nan")
-    assert scan(DataLoader(data, 16), lambda batch: wrap(loss_of(batch))).samples == (7,)
+    found = scan(DataLoader(data, 16), lambda batch: LOSSES[form](batch["x"].sum(1)))
+    assert found.samples == (7,) and "no loss" not in str(found)
+
+
+def test_it_says_what_a_clean_result_has_not_examined():
+    loader = DataLoader(rows(strays=()), 16)
+    assert "Not examined: the backward pass, and other outcomes of anything random" in str(scan(loader, loss_of))
+    assert "The step returned no loss" in str(scan(loader, lambda batch: {"loss": None, "count": 16}))
+
+
+class Lottery(Sampler):
+    def __init__(self, indices):
+        self.indices = indices
+
+    def __iter__(self):
+        return iter(random.choices(self.indices, k=len(self.indices)))
+
+
+class Endless(Lottery):
+    def __iter__(self):
+        return itertools.cycle(self.indices)
+
+
+EVERY, EVEN = range(300), range(0, 300, 2)
+SAMPLERS = {
+    "weighted": (lambda: WeightedRandomSampler([1.0] * 300, 20), EVERY),
+    "weights of 0": (lambda: WeightedRandomSampler([1.0, 0.0] * 150, 2000), EVEN),
+    "with replacement": (lambda: RandomSampler(EVERY, replacement=True), EVERY),
+    "a random subset": (lambda: SubsetRandomSampler(EVEN), EVEN),
+    "shuffled between ranks": (lambda: DistributedSampler(EVERY, 2, 1), EVERY),
+    "a list with repeats": (lambda: [*EVEN, *EVEN], EVEN),
+    "one's own": (lambda: Lottery(EVERY), EVERY),
+    "one's own, of a part": (lambda: Lottery(EVEN), EVEN),
+    "endless": (lambda: Endless(EVERY), EVERY),
+    "endless, of a part": (lambda: Endless(EVEN), EVEN),
+}
+
+
+@pytest.mark.parametrize("name", SAMPLERS)
+def test_it_covers_what_the_sampler_could_draw_and_counts_samples(name):
+    random.seed(0)
+    make, possible = SAMPLERS[name]
+    found = scan(DataLoader(rows(), 16, sampler=make()), loss_of)
+    assert found.samples == tuple(at for at in STRAYS if at in possible)
+    assert f" of {len(possible)} samples " in str(found).splitlines()[0]
+    assert ("did not draw the other 150" in str(found)) == (possible is EVEN)
+
+
+def test_a_subclass_is_refused_only_if_it_iterates_in_its_own_way():
+    class Plain(DataLoader):
+        pass
+
+    class Shifting(DataLoader):
+        def __iter__(self):
+            return ({**batch, "label": batch["label"] - 1} for batch in super().__iter__())
+
+    assert scan(Plain(rows(), 16), loss_of).samples == STRAYS
+    with pytest.raises(TypeError, match="cannot run Shifting.__iter__"):
+        scan(Shifting(rows(), 16), loss_of)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_to_the_dataset_it_is_one_more_pass(workers, tmp_path):
+    def write(line):
+        with open(tmp_path / "log", "a") as log:
+            print(line, file=log)
+
+    data = rows()
+    dataset = Rows(lambda at: write(at) or ({}["file"] if at == 200 else data[at]), 300)
+    loader = DataLoader(dataset, 16, num_workers=workers, worker_init_fn=lambda _: write("set up"))
+    assert scan(loader, loss_of).samples == tuple(sorted((*STRAYS, 200)))
+    assert (tmp_path / "log").read_text().splitlines() == ["set up"] * workers + list(map(str, range(300)))
+
+
+@since(2, 0)
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_dataset_that_reads_whole_batches_in_its_own_order(workers):
+    assert (
+        scan(DataLoader(ReadInOrder(rows().__getitem__, 300), 16, True, num_workers=workers), loss_of).samples == STRAYS
+    )
 
 
 class Stateful(nn.Module):

@@ -2,25 +2,23 @@
 
 import gc
 import logging
+import threading
 import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, IterableDataset
 
 import torchguard
 
-from ..support import settle, since
+from ..support import said_in, settle, since
 
 
 def classify(*labels):
     return F.cross_entropy(torch.zeros(len(labels), 3), torch.tensor(labels))
-
-
-def said(error):
-    return "\n".join([str(error), *getattr(error, "__notes__", ())])
 
 
 def test_it_guards_skips_and_logs_one_line_that_names_the_sample(caplog):
@@ -51,7 +49,7 @@ def test_the_limit_counts_skips_in_a_row():
             classify(label)
     with pytest.raises(torchguard.InvalidInputError) as caught, skip:
         classify(7)
-    assert "not skipped, because 2 in a row were skipped before it" in said(caught.value)
+    assert "not skipped, because 2 in a row were skipped before it" in said_in(caught.value)
 
 
 @pytest.mark.parametrize("limit", [-1, 1.5, True, None])
@@ -78,7 +76,7 @@ def test_a_spoilt_buffer_stops_the_run():
     model, x = nn.Sequential(nn.BatchNorm1d(2), nn.Sigmoid()), torch.tensor([[0.0, 1], [float("nan"), 2]])
     with pytest.raises(torchguard.InvalidInputError) as caught, torchguard.skipping():
         F.binary_cross_entropy(model(x), torch.ones(2, 2))
-    assert "because Sequential.0.running_mean is already NaN" in said(caught.value)
+    assert "because Sequential.0.running_mean is already NaN" in said_in(caught.value)
 
 
 def test_a_spoilt_model_counts_while_it_is_alive_and_not_once_it_is_garbage(request):
@@ -94,7 +92,7 @@ def test_a_spoilt_model_counts_while_it_is_alive_and_not_once_it_is_garbage(requ
     model = weakref.ref(holder())
     with pytest.raises(torchguard.InvalidInputError) as caught, skip:
         classify(7)
-    assert "because Linear.bias is already NaN" in said(caught.value)
+    assert "because Linear.bias is already NaN" in said_in(caught.value)
     del holder
     assert model() is not None
     with skip:
@@ -121,7 +119,7 @@ def test_a_lost_context_stops_the_run(stand_in):
     with pytest.raises(torchguard.InvalidInputError) as caught, torchguard.skipping():
         stand_in.fail_assert()
         classify(7)
-    assert "because the GPU context is lost" in said(caught.value)
+    assert "because the GPU context is lost" in said_in(caught.value)
 
 
 def two_models():
@@ -160,21 +158,219 @@ def test_a_nan_gradient_of_a_parameter_outside_any_module_is_cleared():
 
 
 @since(2, 4)
-@pytest.mark.parametrize("updates_inside", [True, False])
-def test_a_grad_scaler_goes_on_working(updates_inside):
-    first, second = nn.Linear(2, 3), nn.Linear(2, 3)
-    optimizers = [torch.optim.SGD(model.parameters(), 0.01) for model in (first, second)]
-    scaler, skip = torch.amp.GradScaler("cpu"), torchguard.skipping()
+def test_a_grad_scaler_goes_on_working():
+    model, scaler, skip = nn.Linear(1, 1), torch.amp.GradScaler("cpu"), torchguard.skipping()
+    optimizer, before = torch.optim.SGD(model.parameters(), 1.0), model.bias.item()
     for label in (0, 7, 1):
-        before = second.bias.clone()
         with skip:
-            scaler.scale(first(torch.ones(2)).sum()).backward()
-            scaler.step(optimizers[0])
-            scaler.scale(F.cross_entropy(second(torch.ones(1, 2)), torch.tensor([label]))).backward()
-            scaler.step(optimizers[1])
-            updates_inside and scaler.update()
-        updates_inside or scaler.update()
-    assert skip.count == 1 and not torch.equal(second.bias, before)
+            scaler.scale(model(torch.ones(1)).sum()).backward()
+            scaler.unscale_(optimizer)
+            classify(label)
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+    assert skip.count == 1 and model.bias.item() == pytest.approx(before - 2)
+
+
+@since(2, 4)
+def test_a_scaler_and_gradients_that_the_block_has_not_used_are_left_alone():
+    model, scaler = nn.Linear(1, 1), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD(model.parameters(), 1.0)
+    scaler.scale(model(torch.ones(1)).sum()).backward()
+    scaler.unscale_(optimizer)
+    with torchguard.skipping():
+        classify(7)
+    scaler.step(optimizer)
+    assert model.bias.grad.item() == 1
+
+
+def refused(step):
+    with pytest.raises(torchguard.GuardError) as caught, torchguard.skipping():
+        step()
+    return said_in(caught.value)
+
+
+def test_only_the_gradients_of_this_threads_backward_pass_are_cleared():
+    own, idle, threads = (nn.Linear(1, 1) for _ in range(3))
+    idle(torch.ones(1)).backward()
+    with torchguard.skipping():
+        thread = threading.Thread(target=lambda: threads(torch.ones(1)).backward())
+        thread.start()
+        thread.join()
+        own(torch.ones(1)).backward()
+        classify(7)
+    assert (own.bias.grad, idle.bias.grad.item(), threads.bias.grad.item()) == (None, 1, 1)
+
+
+def test_a_gradient_that_is_a_view_of_a_flat_buffer_stays_one():
+    model, flat = nn.Linear(2, 1, bias=False), torch.zeros(3)
+    model.weight.grad = flat[1:].view(1, 2)
+    with torchguard.skipping():
+        model(torch.ones(2)).backward()
+        classify(7)
+    assert flat.tolist() == [0, 0, 0]
+    model(torch.ones(2)).backward()
+    assert flat.tolist() == [0, 1, 1]
+
+
+def out_of_sight(value):
+    for _ in range(2000):
+        value = [value]
+
+    def get(held=value):
+        while type(held) is list:
+            (held,) = held
+        return held
+
+    return get
+
+
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_a_model_that_no_variable_leads_to(is_sparse):
+    table = out_of_sight(nn.Embedding(2, 1, sparse=is_sparse))
+
+    def step():
+        table()(torch.tensor([0])).sum().backward()
+        classify(7)
+
+    if is_sparse:
+        assert "it is not known which gradients to clear" in refused(step)
+    else:
+        with torchguard.skipping():
+            step()
+        assert table().weight.grad.tolist() == [[0], [0]]
+
+
+@since(2, 4)
+def test_the_layers_within_a_reentrant_checkpoint_are_cleared(device):
+    model = nn.Linear(1, 1).to(device)
+    with torchguard.skipping():
+        checkpoint(model, torch.ones(1, device=device, requires_grad=True), use_reentrant=True).backward()
+        assert model.bias.grad is not None
+        classify(7)
+    assert model.bias.grad is None
+
+
+@since(2, 4)
+@pytest.mark.parametrize("is_stored, left", [(True, 0), (False, 1)])
+def test_what_autograd_grad_gave_is_cleared_only_if_it_was_stored(is_stored, left):
+    weight = nn.Parameter(torch.ones(1))
+    weight.sum().backward()
+    with torchguard.skipping():
+        (gradient,) = torch.autograd.grad(weight.sum(), weight)
+        if is_stored:
+            weight.grad += gradient
+        classify(7)
+    assert weight.grad.item() == left
+
+
+@since(2, 4)
+def test_a_gradient_that_a_hook_has_taken_elsewhere_stops_it():
+    weight, total = nn.Parameter(torch.ones(1)), []
+    weight.register_post_accumulate_grad_hook(lambda own: total.append(own.grad) or setattr(own, "grad", None))
+    assert "taken a parameter's gradient elsewhere" in refused(lambda: (weight.sum().backward(), classify(7)))
+
+
+@pytest.mark.parametrize("is_by_hand", [False, True])
+def test_a_step_that_has_updated_the_weights_is_not_skipped(is_by_hand):
+    model = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def step():
+        model(torch.ones(1)).backward()
+        with torch.no_grad():
+            model.bias.sub_(model.bias.grad) if is_by_hand else optimizer.step()
+        classify(7)
+
+    assert "the weights have already been updated in this block" in refused(step)
+
+
+def test_statistics_that_have_overflowed_stop_it():
+    models = {"trained": nn.Sequential(nn.BatchNorm1d(1))}
+
+    def step():
+        models["trained"](torch.tensor([[0.0], [1e25]]))
+        classify(7)
+
+    assert "Sequential.0.running_var is already inf" in refused(step)
+
+
+class Stream(IterableDataset):
+    def __init__(self, check):
+        self.check = check
+
+    def __iter__(self):
+        for label in (0, 0, 7, 0, 0, 0):
+            self.check(label)
+            yield label
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("is_in_the_generator", [True, False])
+def test_an_error_that_has_ended_a_stream_is_not_skipped(is_in_the_generator, workers):
+    torchguard.enable()
+    check, collate = (classify, list) if is_in_the_generator else (int, lambda labels: classify(*labels))
+    batches, skip = iter(DataLoader(Stream(check), 2, collate_fn=collate, num_workers=workers)), torchguard.skipping()
+    next(batches)
+    if is_in_the_generator:
+        assert "came out of a generator" in refused(lambda: next(batches))
+    else:
+        with skip:
+            next(batches)
+        assert skip.count == 1 and len(list(batches)) == 1
+    getattr(batches, "_shutdown_workers", bool)()
+
+
+def test_so_is_one_that_has_ended_a_generator_of_the_loops_but_not_one_of_the_steps():
+    def losses():
+        yield classify(7)
+
+    batches = enumerate(losses())
+    assert "came out of a generator" in refused(lambda: next(batches))
+    with torchguard.skipping() as skip:
+        sum(losses())
+    assert skip.count == 1
+
+
+def test_a_block_that_is_made_anew_for_each_step_keeps_its_limit():
+    done = []
+    with pytest.raises(torchguard.InvalidInputError):
+        for label in (7, 7, 0, 7, 7, 7):
+            with torchguard.skipping(limit=2):
+                classify(label)
+            done.append(label)
+    assert done == [7, 7, 0, 7, 7]
+
+
+def test_two_runs_of_one_function_do_not_share_a_limit():
+    def run():
+        skip = torchguard.skipping(limit=2)
+        for _ in range(2):
+            with skip:
+                classify(7)
+        return skip.count
+
+    assert run() == run() == 2
+
+
+def test_a_skip_collects_no_garbage_and_frees_the_activations(monkeypatch, request):
+    def step():
+        hidden = model(torch.ones(1, 1))
+        activations.append(weakref.ref(hidden))
+        F.cross_entropy(hidden, torch.tensor([7]))
+
+    model, activations = nn.Linear(1, 3), []
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    with monkeypatch.context() as patch:
+        for name in ("collect", "get_objects"):
+            patch.setattr(gc, name, lambda name=name: pytest.fail(f"gc.{name} was called"))
+        with torchguard.skipping():
+            try:
+                step()
+            finally:
+                assert activations[0]() is not None
+    assert activations[0]() is None
 
 
 @since(1, 10)
@@ -200,7 +396,7 @@ def fit(batches):
 def test_around_a_whole_loop_the_error_is_raised(bad, gather):
     with pytest.raises(torchguard.InvalidInputError) as caught, torchguard.skipping():
         fit(gather(loader(bad)))
-    assert "the block holds a whole loop" in said(caught.value)
+    assert "the block holds a whole loop" in said_in(caught.value)
 
 
 def test_a_step_may_fetch_its_own_batch_and_begin_the_next_pass():
@@ -218,6 +414,37 @@ def test_a_step_may_fetch_its_own_batch_and_begin_the_next_pass():
     with skip, torchguard.skipping() as peeking:
         fit([next(iter(loader(bad=0)))])
     assert (skip.count, peeking.count) == (2, 1)
+
+
+class OwnWay(DataLoader):
+    def __iter__(self):
+        return (torch.tensor(self.dataset[at : at + 4]) for at in range(0, 12, 4))
+
+
+class Reusing(DataLoader):
+    """As the loaders of YOLO and timm, which keep their workers."""
+
+    def __init__(self, dataset):
+        super().__init__(dataset * 10, 4)
+        self.batches = super().__iter__()
+
+    def __iter__(self):
+        for _ in range(3):
+            yield next(self.batches)
+
+
+@pytest.mark.parametrize("kind", [OwnWay, Reusing])
+def test_a_whole_loop_over_a_subclass_is_known_too(kind):
+    skip, batches = torchguard.skipping(), kind(loader().dataset)
+    with skip:
+        list(batches)
+    with pytest.raises(torchguard.InvalidInputError) as caught, skip:
+        fit(batches)
+    assert "the block holds a whole loop" in said_in(caught.value)
+    for labels in batches:
+        with skip:
+            fit([labels])
+    assert skip.count == 1
 
 
 def test_count_and_samples():

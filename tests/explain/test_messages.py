@@ -261,3 +261,27 @@ def test_the_reproducer_holds_no_valid_data_and_runs_on_its_own():
     catch = "try:\n    exec({!r})\nexcept IndexError as error:\n    print(type(error).__name__)"
     assert output_of(catch.format(code)) == "InvalidInputError"
     assert output_of("import sys; sys.modules['torchguard'] = None\n" + catch.format(code)) == "IndexError"
+
+
+@since(2, 4)
+def test_a_model_has_one_name_in_every_message_whatever_wraps_it():
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = nn.Sequential(nn.Embedding(5, 2))
+            self.head = nn.Linear(2, 3)
+
+        def forward(self, ids):
+            return self.head(self.body(ids))
+
+    model, ids = nn.DataParallel(Net()), torch.tensor([1, 2])
+    error = refusal(model, ids + 5)
+    assert error.module == "module.body.0" and "module  Net.body.0 (Embedding)" in str(error)
+    error = refusal(lambda: model.module.body(ids + 5))
+    assert error.module == "0" and "module  Net.body.0 (Embedding)" in str(error)
+    assert "from Net.head (Linear" in str(refusal(lambda: F.cross_entropy(model(ids), ids + 5)))
+    model.module.head.weight.data[0, 0] = float("nan")
+    with pytest.raises(torchguard.NonFiniteError, match="the parameter Net.head.weight ") as caught:
+        with torchguard.guard(finite="step"):
+            model(ids).sum().backward()
+    assert caught.value.module == "module.head"

@@ -49,12 +49,16 @@ def test_under_finite_every_rank_stops_at_the_same_step_and_none_skips_alone():
     assert finished.stdout.count("must not skip alone") == 2
 
 
-def test_with_flat_shards_no_rank_is_left_in_a_collective():
+def test_with_flat_shards_the_rank_raises_at_once():
     finished = torchrun(ROOT / "tests" / "flat_shards_job.py")
+    assert finished.returncode != 0 and finished.stdout.count("finished") == 2
+    assert "NonFiniteError: a gradient is not finite at step 2, so AdamW did not step on this rank" in finished.stderr
+    assert "rank 1 has taken step 1" in finished.stdout and "rank 1 has taken step 2" not in finished.stdout
+
+
+def test_scan_works_with_ddp_and_refuses_a_collective():
+    finished = torchrun(ROOT / "tests" / "scan_job.py")
     assert finished.returncode == 0, finished.stderr
-    said = finished.stdout
-    assert said.count("finished") == 4 and "as they were" not in said
-    assert "(1,) rank 0 stopped in 3: a gradient on another rank was not finite" in said
-    assert "(1,) rank 1 stopped in 3: a gradient is not finite at step 2, so AdamW did not step on this rank" in said
-    assert all(f"(0, 1) rank {rank} stopped in 2" in said for rank in (0, 1))
-    assert "alone: a gradient is not finite at step 2" in said
+    assert "rank 0 found ()" in finished.stdout and "rank 1 found (21,)" in finished.stdout
+    assert finished.stdout.count("it makes a collective") == (4 if RELEASE >= (2, 9) else 2)
+    assert finished.stdout.count("trained alike") == 2

@@ -3,22 +3,24 @@
 import datasets
 import lightning
 import pytest
+import tokenizers
 import torch
 import torch.nn.functional as F
 import torchvision
 import transformers
 from PIL import Image
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset
 from torch_geometric import loader as graph_loader
-from torch_geometric.data import Data
+from torch_geometric.data import Data, HeteroData
 from torch_geometric.nn import GCNConv, SAGEConv
+from torchdata.stateful_dataloader import StatefulDataLoader
 from torchvision.transforms import v2
 
 import torchguard
 from torchguard.explain.notes import refusal_behind
 
 from ..project.test_docs import blocks
-from ..support import ROOT, refusal
+from ..support import ROOT, ended_by, refusal, said_in
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -50,14 +52,14 @@ def test_torchvisions_mixup_in_the_collate_function():
     mix = v2.MixUp(num_classes=3)
     data = [(torch.randn(3, 4, 4), 7 if at == 17 else at % 3) for at in range(64)]
     loader = DataLoader(data, 8, collate_fn=lambda rows: mix(*torch.utils.data.default_collate(rows)))
-    assert refusal(list, loader).samples == torchguard.scan(loader, len).samples == (17,)
+    assert ended_by(refusal(list, loader)).samples == torchguard.scan(loader, len).samples == (17,)
 
 
 def test_roberta_past_its_positions():
     model = transformers.RobertaModel(transformers.RobertaConfig(max_position_embeddings=514, **SIZES))
     data = [torch.full((length,), 5) for length in (20, 514, 512, 513)]
     loader = DataLoader(data, 4, collate_fn=lambda ids: torch.nn.utils.rnn.pad_sequence(ids, True, 1))
-    error = refusal(lambda: [model(ids) for ids in loader])
+    error = ended_by(refusal(lambda: [model(ids) for ids in loader]))
     assert error.samples == (1, 3) and "Truncate the input" in str(error)
 
 
@@ -72,6 +74,86 @@ def test_a_graph_with_an_edge_past_its_last_node(layer, guilty):
     assert refusal_behind(caught.value).samples == (guilty,)
     found = torchguard.scan(graph_loader.DataLoader(graphs, 4), lambda batch: layer(2, 2)(batch.x, batch.edge_index))
     assert found.samples == (guilty,)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("quick", [False, True])
+def test_scan_finds_a_stray_edge_that_lands_in_the_next_graph(quick, workers):
+    graphs = [Data(x=torch.ones(3, 2), edge_index=torch.tensor([[0, 1], [1, 4 if at == 9 else 2]])) for at in range(32)]
+    loader, layer = graph_loader.DataLoader(graphs, 8, num_workers=workers), GCNConv(2, 2)
+    assert all(layer(batch.x, batch.edge_index).numel() for batch in loader)
+    assert torchguard.scan(loader, lambda batch: layer(batch.x, batch.edge_index), quick=quick).samples == (9,)
+
+
+def typed(labels):
+    graph = HeteroData()
+    graph["paper"].update({"num_nodes": len(labels), "y": labels})
+    return graph
+
+
+@pytest.mark.parametrize(
+    "graph, labels_of",
+    [
+        (lambda labels: Data(num_nodes=len(labels), y=labels.max()), lambda batch: batch.y),
+        (lambda labels: Data(num_nodes=len(labels), y=labels), lambda batch: batch.y),
+        (typed, lambda batch: batch["paper"].y),
+    ],
+    ids=["of the graph", "of each node", "of a type of node"],
+)
+def test_a_graphs_label_is_named_with_no_loading(graph, labels_of):
+    graphs = [graph(torch.tensor([1] * (at % 4) + [7 * (at == 10)])) for at in range(16)]
+    loader = graph_loader.DataLoader(graphs, 8, shuffle=True)
+    assert refusal(lambda: [classify(labels_of(batch)) for batch in loader]).samples == (10,)
+
+
+def tokenizer_of(side):
+    """Its padding and its mask are the tokens 8 and 9."""
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(at): at for at in range(10)}, "0"))
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, pad_token="8", mask_token="9", padding_side=side
+    )
+
+
+COLLATORS = {
+    "padding": transformers.DataCollatorWithPadding,
+    "seq2seq": transformers.DataCollatorForSeq2Seq,
+    "causal": lambda tokenizer: transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False),
+    "masked": lambda tokenizer: transformers.DataCollatorForLanguageModeling(tokenizer, mlm_probability=0.3, seed=1),
+}
+TABLES = {"list": list, "table": datasets.Dataset.from_list, "subset": lambda rows: Subset(rows, range(15, -1, -1))}
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("table", TABLES)
+@pytest.mark.parametrize("collator", COLLATORS)
+def test_transformers_collators_name_a_sample_with_no_loading_and_never_for_padding(collator, table, side):
+    def named(guilty):
+        rows = [{"input_ids": [9 if at == guilty else 1] * (2 + at % 5)} for at in range(16)]
+        loader = DataLoader(TABLES[table](rows), 16, collate_fn=COLLATORS[collator](tokenizer_of(side)))
+        return refusal(lambda: [F.embedding(batch["input_ids"], torch.ones(8, 1)) for batch in loader]).samples
+
+    assert (named(None), named(13)) == ((), (13,))
+
+
+def test_a_text_that_is_too_long_is_named_by_its_mask():
+    rows = datasets.Dataset.from_list([{"input_ids": [1] * length} for length in (3, 12, 10)])
+    loader = DataLoader(rows, 3, collate_fn=transformers.DataCollatorWithPadding(tokenizer_of("right")))
+    model = transformers.GPT2Model(
+        transformers.GPT2Config(vocab_size=10, n_positions=10, n_embd=4, n_layer=1, n_head=1)
+    )
+    assert refusal(lambda: [model(**batch) for batch in loader]).samples == (1,)
+
+
+def test_torchdatas_loader_is_scanned_and_a_whole_pass_over_it_is_not_skipped():
+    labels = [at % 3 for at in range(32)]
+    loader, skip = StatefulDataLoader(labels, 8, shuffle=True), torchguard.skipping()
+    with skip:
+        list(map(classify, loader))
+    labels[21] = 7
+    assert torchguard.scan(loader, classify).samples == (21,)
+    with pytest.raises(torchguard.InvalidInputError) as caught, skip:
+        list(map(classify, loader))
+    assert "holds a whole loop" in said_in(caught.value)
 
 
 def test_a_layer_that_has_cached_another_graph():

@@ -11,8 +11,8 @@ from torchguard.runtime import internals
 from ..support import RELEASE, ROOT
 
 PACKAGE = ROOT / "torchguard"
-LAYERS = """version errors index_errors state runtime explain debug checks aftermath reroute rules hooks lifecycle
-api cli __init__ __main__""".split()  # noqa: SIM905
+LAYERS = """version errors index_errors frames state runtime explain debug checks aftermath reroute rules hooks
+lifecycle api cli __init__ __main__""".split()  # noqa: SIM905
 NOT_TORCHS = {"_replace", "_asdict", "_getframe"}  # the standard library's
 
 
@@ -66,6 +66,21 @@ def test_private_torch_names_stay_in_one_package():
         return isinstance(text, str) and bool(re.search(r"torch\._[A-Za-z]", text))
 
     assert {str(path.parent) for path, tree in nodes() if any(map(is_private, tree))} == {"runtime/internals"}
+
+
+@pytest.mark.parametrize(
+    "attribute, home",
+    [
+        ("f_locals", "frames.py"),
+        ("get_referents", "runtime/objects.py"),
+        ("get_objects", "runtime/heap.py"),
+        ("next_functions", "runtime/internals/autograd.py"),
+        ("named_modules", None),
+    ],
+)
+def test_each_way_of_reading_a_program_has_one_home(attribute, home):
+    users = {str(path) for path, tree in nodes() if any(getattr(node, "attr", None) == attribute for node in tree)}
+    assert users == {home} - {None}
 
 
 @pytest.mark.parametrize("name", internals.names.EXPECTED)

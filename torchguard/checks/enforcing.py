@@ -12,7 +12,7 @@ from ..runtime import device, internals, origin, stack
 from ..runtime.captures import captures
 from ..runtime.installed import BUILD, HAS_DISPATCHER_HOOKS
 from ..runtime.releases import Backend
-from ..runtime.tensors import compact
+from ..runtime.tensors import compact, tensors_in
 from ..state import faults
 from ..state.policy import Policy
 from .conditions import Condition
@@ -51,6 +51,10 @@ def enforce(policy: Policy, requests: Sequence[Request], cpu_error: Exception | 
                 elif slot := _record(policy, check):
                     slots.append(slot)
         found = _read(policy, to_read) if to_read else None
+        if found and (gpu := _gpu_that_may_be_writing(found)) is not None:
+            with device.waits_allowed():
+                torch.cuda.current_stream(gpu).synchronize()
+            found = suspects(found)
     except Exception as error:
         could_not_screen(policy, requests[0], error)
         return slots
@@ -99,6 +103,15 @@ def _read(policy: Policy, checks: list[Check]) -> list[Check]:
                     return suspects(checks)
             break
     return suspects(checks)
+
+
+def _gpu_that_may_be_writing(checks: list[Check]) -> torch.device | None:
+    """An index may still be on its way into pinned memory. torch uploads it on the same stream, once it is there."""
+    for request, condition in checks:
+        gpu = next((tensor.device for tensor in tensors_in(request.args) if tensor.is_cuda), None)
+        if gpu is not None and not device.is_capturing() and condition.culprit.is_pinned():
+            return gpu
+    return None
 
 
 def _assert_on_device(condition: Condition) -> None:

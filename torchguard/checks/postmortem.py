@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from typing import Any, Iterable
+from typing import Iterable
 
 import torch
 
@@ -29,7 +29,7 @@ class Postmortem:
         self._of_lost_context: str | None = None
         self._of_silent_pass: str | None = None  # the first
         self._shown: set[str] = set()
-        self._samples: dict[str, tuple[Any, ...]] = {}  # by explanation
+        self._samples: dict[str, notes.SampleInfo | None] = {}  # by explanation
 
     def arm(self) -> None:
         """Called before each record that nothing waits for. It stays armed, since a CUDA graph goes on recording."""
@@ -49,7 +49,7 @@ class Postmortem:
                 return None
             self._blame_a_record()
         self._of_lost_context = self._of_lost_context or _logged(kernel_errors.all_records_valid(raw))
-        notes.name_samples(error, self._samples.get(self._of_lost_context, ()))
+        notes.attach(error, self._samples.get(self._of_lost_context))
         return self._of_lost_context
 
     def kernel_error(self, error: BaseException) -> KernelError | None:
@@ -64,9 +64,9 @@ class Postmortem:
     def silent_pass(self, finding: Finding) -> KernelError:
         text = _logged(kernel_errors.bad_record(finding, dead=False))
         if self._of_silent_pass is None:
-            self._of_silent_pass, self._samples[text] = text, finding.samples
+            self._of_silent_pass, self._samples[text] = text, finding.sample_info
         error = KernelError(text)
-        notes.name_samples(error, finding.samples)
+        notes.attach(error, finding.sample_info)
         return error
 
     def known_failure(self) -> KernelError | None:
@@ -98,7 +98,7 @@ class Postmortem:
 
     def _error(self, text: str) -> KernelError:
         error = KernelError(text)
-        notes.name_samples(error, self._samples.get(text, ()))
+        notes.attach(error, self._samples.get(text))
         return error
 
     def _explanations(self) -> list[str]:
@@ -110,7 +110,7 @@ class Postmortem:
             finding = next(filter(None, map(records.finding_in, recorder.slots())), None)
             if finding is not None:
                 text = _logged(kernel_errors.bad_record(finding, dead=True))
-                self._of_lost_context, self._samples[text] = text, finding.samples
+                self._of_lost_context, self._samples[text] = text, finding.sample_info
 
 
 def _logged(text: str) -> str:

@@ -10,6 +10,7 @@ import threading
 from .. import aftermath
 from ..explain import notes
 from ..hooks.front import front
+from ..runtime.endings import uncaught_error
 from ..state.flags import RunOptions
 from ..state.report import Report
 from . import outcome, report_file, termination
@@ -39,7 +40,7 @@ class Reporter:
 
     def saw_uncaught(self, error: BaseException) -> None:
         """At once, since a failed job may hang until it is killed."""
-        if error is outcome.uncaught_error():
+        if error is uncaught_error():
             self._update()
 
     def saw_unraised(self, error: BaseException) -> None:
@@ -56,9 +57,10 @@ class Reporter:
                     self._write(self._outcomes.known() or RUNNING)
 
     def _at_exit(self) -> None:
-        error = outcome.uncaught_error() if self._options.report_file else None
+        error = uncaught_error() if self._options.report_file else None
         if error is not None and not notes.own_notes(error):  # the program may have replaced our hook
             aftermath.explain(error)
+        aftermath.finish()
         self._end(FINISHED)
 
     def _end(self, unless_known: Outcome) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from typing import Callable
 
 import torch
 
@@ -19,6 +20,7 @@ SAMPLES = Samples()
 FINITE = Finite(SAMPLES)
 LOCATE = Locate()
 INSTRUMENTS: tuple[Instrument, ...] = (FINITE, SAMPLES, LOCATE)  # they start, and explain, in this order
+on_release: list[Callable[[], None]] = []  # for what is loaded only at need
 
 
 def start(settings: Policy) -> None:
@@ -40,6 +42,8 @@ def stop(settings: Policy, error: BaseException | None = None) -> None:
 def release() -> None:
     for instrument in INSTRUMENTS:
         instrument.release()
+    for step in on_release:
+        step()
 
 
 def explain_finding(finding: Finding, values: torch.Tensor | None) -> None:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any, Callable, Iterator
 
 import torch
 
 from ..runtime import device, internals
-from ..runtime.batches import leaves, spelled
+from ..runtime.objects import Found, Path, Walk, is_plain, items_of, spelled
 from ..runtime.tensors import compact, widened
 from ..state.faults import unless_it_fails
 from .text import Fact, dtype_name, first_line, number
@@ -19,13 +20,27 @@ def describe(value: Any, source_of: Callable[[torch.Tensor], list[Fact]]) -> str
     """`source_of` is asked about each tensor that holds NaN or inf."""
     if isinstance(value, torch.Tensor):
         return _of_tensor(value, source_of)
-    found = leaves(value)
+    found = _leaves(value)
     if not any(isinstance(leaf, torch.Tensor) for _, leaf in found):
         raise TypeError(f"describe() takes a tensor, or dicts, lists and tuples of them, not {type(value).__name__}")
     described = (
         _of_tensor(leaf, source_of) if isinstance(leaf, torch.Tensor) else type(leaf).__name__ for _, leaf in found
     )
     return "\n".join(f"batch{spelled(path)}: {text}" for (path, _), text in zip(found, described))
+
+
+def _has_parts(found: Found) -> bool:
+    """A list of plain values, such as names, has none."""
+    items = items_of(found.value)
+    return items is not None and (isinstance(found.value, dict) or not all(is_plain(item) for _, item in items))
+
+
+def _leaves(batch: Any) -> list[tuple[Path, Any]]:
+    """In the order in which the batch would be written out."""
+    every = list(Walk([Found((), batch)], _has_parts, sys.maxsize, with_plain_values=True))
+    order, holders = {found.path: at for at, found in enumerate(every)}, {id(found.holder) for found in every}
+    leaves = [(found.path, found.value) for found in every if id(found) not in holders]
+    return sorted(leaves, key=lambda leaf: [order[leaf[0][: depth + 1]] for depth in range(len(leaf[0]))])
 
 
 def _of_tensor(tensor: torch.Tensor, source_of: Callable[[torch.Tensor], list[Fact]]) -> str:

@@ -12,7 +12,7 @@ from typing import Iterator
 from torch import Tensor
 from torch.nn import Module
 
-from ..runtime import internals, source, stack, variables
+from ..runtime import internals, source, stack
 from ..runtime.origin import running_modules
 from ..runtime.source import Place
 from . import operands
@@ -24,12 +24,8 @@ _SIGNS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.MatMult: 
 @contextlib.contextmanager
 def examining(error: BaseException, outermost: BaseException) -> Iterator[FailedCall]:
     """`outermost` is the error itself, or one that a library has raised from it."""
-    call = FailedCall(error, outermost)
-    try:
-        with internals.modes.unobserved():
-            yield call
-    finally:
-        variables.let_go_of(call.frames)
+    with internals.modes.unobserved():
+        yield FailedCall(error, outermost)
 
 
 def places_in(traceback: TracebackType | None) -> list[Place]:

@@ -11,6 +11,7 @@ from ..runtime.origin import Origin
 from ..runtime.tensors import Outline, Shape
 from .kinds import Kind
 from .modules import Located
+from .notes import SampleInfo
 from .text import Fact
 
 FEW = 5  # distinct values worth listing
@@ -78,7 +79,7 @@ class Finding:
     origin: Origin
     module: Located | None = None  # that was running
     layer: Located | None = None  # that made the logits
-    samples: tuple[int, ...] = ()
+    sample_info: SampleInfo | None = None
     facts: list[Fact] = field(default_factory=list)  # from the instruments
     advice: str | None = None  # from an instrument that knows better than a hint
 

@@ -143,7 +143,7 @@ def _too_few_classes(clues: Clues) -> str | None:
     hint = f"The class count is the width of the logits. Give {layer} one output for every class ({needed} or more)."
     if clues.requirement.kind is Kind.INDEX and clues.finding.line_mentions("num_classes"):
         hint += " Raise num_classes to match."
-    if clues.layer and clues.layer.root.endswith("Classification"):
+    if clues.layer and clues.layer.model.endswith("Classification"):
         hint += " In transformers, set num_labels."
     return hint
 
@@ -335,18 +335,14 @@ _HINTS: dict[Kind, tuple[Callable[[Clues], str | None], ...]] = {
 }
 
 
-def hint(finding: Finding) -> str | None:
+def hint(finding: Finding, *, may_blame_strays: bool = True) -> str | None:
     """The first cause that fits, most specific first."""
     assert finding.survey is not None
     clues = Clues(finding.requirement, finding.survey, finding.module, finding.layer, finding)
     fitting = _HINTS.get(finding.requirement.kind, ())
     if finding.requirement.kind is Kind.INDEX and finding.concerns_labels:
         fitting = _LABEL_HINTS
-    return next(filter(None, (fits(clues) for fits in fitting)), None)
-
-
-def is_about_strays(advice: str | None) -> bool:
-    return advice is None or advice.endswith(TO_FIND_ALL)
+    return next(filter(None, (fits(clues) for fits in fitting if may_blame_strays or fits is not _stray_labels)), None)
 
 
 def _a_class_is_missing(clues: Clues, share: float) -> str | None:
@@ -368,13 +364,13 @@ def hint_for_a_dataset(finding: Finding, bad_samples: int, samples: int) -> str 
     """The finding's survey covers all the bad samples. Their share tells what one batch could not."""
     assert finding.survey is not None
     clues = Clues(finding.requirement, finding.survey, finding.module, finding.layer, finding)
-    share, usual = bad_samples / samples, hint(finding)
+    share, usual = bad_samples / samples, hint(finding, may_blame_strays=False)
     cause = _a_class_is_missing(clues, share)
     if bad_samples >= _FEWEST_OF_A_CLASS and (cause or share >= _MOST_STRAYS):
-        cause = cause or ("Map or ignore these values." if is_about_strays(usual) else usual)
+        cause = cause or usual or "Map or ignore these values."
         return f"{share:.1%} of the samples are too many for strays. {cause}"
     verdict = "are strays. Mend them, or drop them" if bad_samples > 1 else "is a stray. Mend it, or drop it"
     strays = f"{bad_samples:,} of {samples:,} {verdict}."
     is_a_mask = finding.concerns_labels and finding.size > 1 and (_mask_holds_255(clues) or _mask_was_blended(clues))
     has_its_own_cause = is_a_mask or finding.concerns_positions or finding.survey.not_finite
-    return f"{strays} {usual}" if has_its_own_cause and not is_about_strays(usual) else strays
+    return f"{strays} {usual}" if has_its_own_cause and usual else strays

@@ -6,6 +6,7 @@ import math
 
 from .. import errors, index_errors
 from ..state.faults import attempt
+from . import notes
 from .finding import Finding, Requirement, Survey
 from .hints import hint
 from .kinds import Kind
@@ -14,7 +15,7 @@ from .text import Fact, compose, listing, number, summary, whereabouts
 
 def invalid_input(finding: Finding, is_index_error: bool) -> errors.InvalidInputError:
     survey = finding.survey
-    return (index_errors if is_index_error else errors).InvalidInputError(  # type: ignore[no-any-return]
+    error: errors.InvalidInputError = (index_errors if is_index_error else errors).InvalidInputError(
         message(finding),
         op=finding.op,
         argument=finding.requirement.argument,
@@ -22,8 +23,9 @@ def invalid_input(finding: Finding, is_index_error: bool) -> errors.InvalidInput
         position=finding.position if survey else None,
         count=survey.count if survey else None,
         module=finding.module.path if finding.module else None,
-        samples=finding.samples,
     )
+    notes.attach(error, finding.sample_info)
+    return error
 
 
 def message(finding: Finding) -> str:

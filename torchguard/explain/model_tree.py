@@ -1,9 +1,10 @@
-"""Where each module lies in its model, and which modules use each parameter."""
+"""The one way to name a module: by the class of its model, and its path there without torch's wrappers."""
 
 from __future__ import annotations
 
 import collections
-from typing import Iterable, NamedTuple
+import functools
+from typing import Iterable, Iterator, NamedTuple
 
 from torch import Tensor
 from torch.nn import DataParallel, Module
@@ -15,6 +16,7 @@ from ..runtime import internals
 class Member(NamedTuple):
     module: Module
     path: tuple[str, ...]  # from the class name of its model, and without torch's wrappers
+    attributes: tuple[str, ...]  # that lead to it from the outermost wrapper, as in `named_modules`
 
     @property
     def name(self) -> str:
@@ -25,33 +27,49 @@ class ModelTree:
     """It reads only what modules have registered, so that no method which they override runs."""
 
     def __init__(self, modules: Iterable[Module]) -> None:
+        models: list[dict[int, Member]] = []
+        inner: set[int] = set()
+        for module in modules:
+            if id(module) not in inner and internals.modules.is_initialized(module):
+                members = _members_of(module)
+                models = [model for model in models if next(iter(model)) not in members] + [members]
+                inner.update(members)
         self.members: dict[int, Member] = {}  # by the module's id
-        self.users: dict[int, list[Member]] = collections.defaultdict(list)  # by the parameter's id
-        self._models: dict[int, Module] = {}  # by the id of each of their modules
-        ready = [module for module in modules if internals.modules.is_initialized(module)]
-        parts = {id(child) for module in ready for child in internals.modules.children_of(module).values()}
-        for module in sorted(ready, key=lambda module: id(module) in parts):  # two modules may hold each other
-            self._add_model(module)
+        self._models = models
+        for model in models:
+            self.members.update({key: member for key, member in model.items() if key not in self.members})
+
+    @functools.cached_property
+    def users(self) -> dict[int, list[Member]]:
+        """By the id of a parameter. With tied weights, the head comes after the embedding."""
+        users = collections.defaultdict(list)
+        for member in self.members.values():
+            for parameter in parameters_of(member.module):
+                users[id(parameter)].append(member)
+        return users
+
+    @property
+    def models(self) -> list[Module]:
+        """The modules that are part of no other."""
+        return [next(iter(model.values())).module for model in self._models]
 
     def name_of(self, module: Module) -> str:
         member = self.members.get(id(module))
         return type(module).__name__ if member is None else member.name
 
     def model_of(self, module: Module) -> Module:
-        return self._models.get(id(module), module)
+        return next((top for top, model in zip(self.models, self._models) if id(module) in model), module)
 
-    def _add_model(self, model: Module) -> None:
-        waiting = [] if id(model) in self.members else [Member(model, (type(_unwrapped(model)).__name__,))]
-        while waiting:
-            module, path = member = waiting.pop()
-            if id(module) in self.members or not internals.modules.is_initialized(module):
-                continue
-            self.members[id(module)], self._models[id(module)] = member, model
-            for parameter in parameters_of(module):
-                self.users[id(parameter)].append(member)
-            for name, child in reversed(list(internals.modules.children_of(module).items())):
-                if child is not None:
-                    waiting.append(Member(child, path if _is_wrapped_as(module, name) else (*path, name)))
+    def parameters(self) -> Iterator[tuple[Member, str, Tensor]]:
+        """Each after its module and its name there."""
+        return self._registered(internals.modules.parameters_of)
+
+    def buffers(self) -> Iterator[tuple[Member, str, Tensor]]:
+        return self._registered(internals.modules.buffers_of)
+
+    def _registered(self, registry: internals.modules.Registry) -> Iterator[tuple[Member, str, Tensor]]:
+        for member in self.members.values():
+            yield from ((member, name, own) for name, own in registry(member.module).items() if own is not None)
 
 
 def parameters_of(module: Module) -> list[Tensor]:
@@ -62,9 +80,23 @@ def buffers_of(module: Module) -> list[Tensor]:
     return [tensor for tensor in internals.modules.buffers_of(module).values() if tensor is not None]
 
 
+def _members_of(model: Module) -> dict[int, Member]:
+    members: dict[int, Member] = {}
+    waiting = [Member(model, (type(_unwrapped(model)).__name__,), ())]
+    while waiting:
+        module, path, attributes = member = waiting.pop()
+        if id(module) not in members and internals.modules.is_initialized(module):
+            members[id(module)] = member
+            for name, child in reversed(list(internals.modules.children_of(module).items())):
+                if child is not None:
+                    own = path if _is_wrapped_as(module, name) else (*path, name)
+                    waiting.append(Member(child, own, (*attributes, name)))
+    return members
+
+
 def _is_wrapped_as(wrapper: Module, name: str) -> bool:
-    is_parallel = issubclass(type(wrapper), (DataParallel, DistributedDataParallel))
-    return name in internals.modules.WRAPPED or (is_parallel and name == "module")
+    is_parallel = name == "module" and issubclass(type(wrapper), (DataParallel, DistributedDataParallel))
+    return is_parallel or name in internals.modules.WRAPPED
 
 
 def _unwrapped(model: Module) -> Module:

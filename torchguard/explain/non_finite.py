@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Iterable, Sequence
 
 import torch
 
 from ..errors import NonFiniteError
 from ..runtime.stack import Site
+from . import notes
 from .modules import Located
 from .text import Fact, compose, listing, whereabouts
 
 TO_FIND_THE_OP = 'To find the op that made it, rerun with finite="op" (`torchguard run --finite op`).'
 CHECK_THE_DATA = "Find it in the data, or in the code that prepares it, such as a division by a spread of 0."
-DATA_OR_NO_GRADIENT = f"It came in with the data, or an op that needs no gradient made it. {TO_FIND_THE_OP}"
+_UNSEEN = 'finite="op" did not see it made, as in a compiled or custom kernel, another rank, or an earlier step.'
+_IN_THE_DATA = "It came in with the data, or an op that needs no gradient made it."
+DATA_OR_NO_GRADIENT = f"{_IN_THE_DATA} {TO_FIND_THE_OP}"
+UNDER_THE_TAPE = {TO_FIND_THE_OP: _UNSEEN, DATA_OR_NO_GRADIENT: f"{_IN_THE_DATA} {_UNSEEN}"}  # where it is on already
 _MOST_ALTERNATIVES = 4
 
 
@@ -37,12 +41,16 @@ class Source:
     more: list[Fact] = field(default_factory=list)
     tensor: torch.Tensor | None = None  # the input or the parameter that holds it
     advice: str | None = TO_FIND_THE_OP
-    samples: tuple[int, ...] = ()
+    sample_info: notes.SampleInfo = field(default_factory=notes.SampleInfo)
     used: torch.Tensor | None = None  # a mask of the input's elements that can have mattered. None stands for all
     is_all_guilty: bool = True  # or else some of the input's bad values may have been discarded
     rows: tuple[Sequence[torch.Tensor], Sequence[int]] | None = None  # of these inputs, for which an op made it
     passes_since: int | None = None  # the backward passes after the one that it belongs to
     ignored_labels: torch.Tensor | None = None
+
+    def add_samples(self, info: notes.SampleInfo) -> None:
+        self.more += info.facts
+        self.sample_info = replace(info, load_again=self.sample_info.load_again or info.load_again)
 
     def facts(self) -> list[Fact]:
         labels = {"called": "made at", "inside": "made in"}
@@ -58,7 +66,7 @@ def one_of(sources: Sequence[Source]) -> Source:
     if len(shown) > _MOST_ALTERNATIVES:
         shown[_MOST_ALTERNATIVES - 1 : -1] = [f"one of {len(shown) - _MOST_ALTERNATIVES:,} others"]
     phases, names, places = ({getattr(source, name) for source in sources} for name in ("phase", "op", "module"))
-    is_from_a_search = any(TO_FIND_THE_OP in (source.advice or "") for source in sources)
+    is_from_a_search = any(source.advice in UNDER_THE_TAPE for source in sources)
     return Source(
         phases.pop() if len(phases) == 1 else Phase.BACKWARD if Phase.BACKWARD in phases else Phase.FORWARD,
         "one of these. The others may be harmless, as a NaN is that gets masked",
@@ -80,10 +88,11 @@ def spoilt_buffers(names: Sequence[str]) -> Iterable[Fact]:
 
 
 def non_finite_error(headline: str, source: Source) -> NonFiniteError:
-    return NonFiniteError(
+    error = NonFiniteError(
         compose(headline, source.facts(), whereabouts(), source.advice),
         phase=source.phase.value,
         op=source.op,
         module=source.module.path if source.module else None,
-        samples=source.samples,
     )
+    notes.attach(error, source.sample_info)
+    return error

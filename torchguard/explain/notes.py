@@ -2,13 +2,28 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Callable, Iterator, Sequence
 
 from ..errors import InvalidInputError, NonFiniteError
 
 PREFIX = "torchguard: "
 _SAMPLES = "_torchguard_samples"
+_SAMPLE_INFO = "_torchguard_sample_info"
+_SUBJECTS = "_torchguard_subjects"
 _REFUSALS = (InvalidInputError, NonFiniteError)
+
+
+@dataclass(frozen=True)
+class SampleInfo:
+    """What is known of the samples behind an error."""
+
+    samples: tuple[Any, ...] = ()
+    facts: Sequence[tuple[str, str]] = ()  # the first names the samples, or else the batch
+    load_again: Callable[[], SampleInfo | None] | None = None  # to learn more, once the error has ended the program
+
+    def __reduce__(self) -> Any:
+        return type(None), ()  # a pickled error has the words and the numbers without it
 
 
 def add_note(error: BaseException, note: str) -> None:
@@ -26,15 +41,25 @@ def own_notes(error: BaseException) -> list[str]:
     return [note for note in notes_of(error) if note.startswith(PREFIX)]
 
 
-def has_said(error: BaseException, opening: str) -> bool:
+def has_said(error: BaseException, subject: str) -> bool:
     """For a note on the program's state, which would read differently each time that it was written."""
-    return any(note.startswith(PREFIX + opening) for link in causes_of(error) for note in own_notes(link))
+    return any(subject in vars(link).get(_SUBJECTS, ()) for link in causes_of(error))
 
 
-def name_samples(error: BaseException, samples: Sequence[Any]) -> None:
-    """Those that a note names, for the report file."""
-    if samples:
-        vars(error)[_SAMPLES] = tuple(samples)
+def mark_as_said(error: BaseException, subject: str) -> None:
+    vars(error)[_SUBJECTS] = (*vars(error).get(_SUBJECTS, ()), subject)
+
+
+def attach(error: BaseException, info: SampleInfo | None) -> None:
+    if info is None or info == SampleInfo():
+        return
+    vars(error)[_SAMPLE_INFO] = info
+    if info.samples:  # for the report file, if the error is not ours
+        vars(error)["samples" if isinstance(error, _REFUSALS) else _SAMPLES] = info.samples
+
+
+def sample_info(error: BaseException) -> SampleInfo | None:
+    return vars(error).get(_SAMPLE_INFO)
 
 
 def samples_named_in(error: BaseException) -> tuple[Any, ...]:

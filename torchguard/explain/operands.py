@@ -10,10 +10,9 @@ from typing import Any, Iterable, Iterator, NamedTuple
 
 from torch import Tensor
 
-from ..runtime import source, variables
-from ..runtime.batches import literal
+from ..runtime import objects, source
+from ..runtime.objects import MISSING, literal
 from ..runtime.source import Place
-from ..runtime.variables import MISSING
 
 _MOST_IN_A_LIST = 4
 _CONVERSIONS = ("to", "cuda", "cpu", "type", "type_as", "float", "double", "half", "bfloat16", "long", "int", "bool")
@@ -33,7 +32,7 @@ class _Value(NamedTuple):
 
 def arguments_of(frame: FrameType) -> list[Operand]:
     names = frame.f_code.co_varnames[: frame.f_code.co_argcount + frame.f_code.co_kwonlyargcount]
-    return distinct(operand for name in names for operand in _tensors_of(_Value(name, variables.named(frame, name))))
+    return distinct(operand for name in names for operand in _tensors_of(_Value(name, objects.named(frame, name))))
 
 
 def on_the_line(place: Place) -> list[Operand]:
@@ -90,7 +89,7 @@ def _tensors_of(found: _Value) -> Iterator[Operand]:
 
 def _looked_up(node: ast.AST, frame: FrameType) -> _Value:
     if isinstance(node, ast.Name):
-        return _Value(node.id, variables.named(frame, node.id))
+        return _Value(node.id, objects.named(frame, node.id))
     if isinstance(node, ast.Constant):
         return _Value("", node.value)
     if isinstance(node, (ast.Attribute, ast.Subscript)):
@@ -98,7 +97,7 @@ def _looked_up(node: ast.AST, frame: FrameType) -> _Value:
         if outer.value is MISSING or issubclass(type(outer.value), Tensor):
             return _Value("", MISSING)
         if isinstance(node, ast.Attribute):
-            return _Value(f"{outer.name}.{node.attr}", variables.attribute(outer.value, node.attr))
+            return _Value(f"{outer.name}.{node.attr}", objects.attribute(outer.value, node.attr))
         index: Any = node.slice
         key = _looked_up(
             index.value if sys.version_info < (3, 9) and isinstance(index, ast.Index) else index, frame
@@ -111,7 +110,7 @@ def _looked_up(node: ast.AST, frame: FrameType) -> _Value:
 def _item(container: Any, key: int | str) -> Any:
     kind = type(container)
     if type.__subclasscheck__(collections.UserDict, kind):
-        return _item(variables.attribute(container, "data"), key)
+        return _item(objects.attribute(container, "data"), key)
     if issubclass(kind, dict):
         return dict.get(container, key, MISSING)
     if kind in (list, tuple) and isinstance(key, int) and -len(container) <= key < len(container):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import functools
 import itertools
 import linecache
 import re
@@ -10,8 +11,8 @@ from types import CodeType
 
 import torch
 
-from ..runtime import internals, stack
-from ..runtime.batches import contents_of
+from ..frames import argument_of
+from ..runtime import internals, objects, stack
 from ..runtime.origin import Origin, line_at
 
 # Functions written in C++ leave no frame, so their names are looked for on the calling line.
@@ -46,6 +47,7 @@ def op_name(op_path: str, origin: Origin) -> str:
     return next(outer, {**_SUBSCRIPTS, **_RENAMED}.get(name, name))
 
 
+@functools.lru_cache(maxsize=1024)
 def _names_on_line(code: CodeType, offset: int) -> set[str]:
     """Read from the bytecode, which is there even when the source is not."""
     starts, wanted = dict(dis.findlinestarts(code)), line_at(code, offset)
@@ -62,17 +64,16 @@ def shape_as_passed(name: str, tensor: torch.Tensor, may_search_the_caller: bool
     frame = stack.functional_frame()
     if frame is None:
         return tensor.shape
-    variables, caller = frame.f_locals, frame.f_back
-    if frame.f_code.co_name == "embedding_bag" and name == "input" and len(variables["offsets"]):
+    caller = frame.f_back
+    if frame.f_code.co_name == "embedding_bag" and name == "input" and (bags := len(argument_of(frame, "offsets"))):
         # It overwrites a 2-D input with a flat view, so look for the original in the view's base and in the caller.
         candidates = [internals.tensors.view_base(tensor)]
-        # Reading the variables of the program's own frame would keep its tensors alive until that frame ends.
         if caller and (may_search_the_caller or stack.is_plumbing(caller.f_code.co_filename)):
-            candidates += [found for _, found in contents_of(list(caller.f_locals.values())).tensors]
-        shape = len(variables["offsets"]), tensor.numel() // len(variables["offsets"])
+            candidates += [found.value for found in objects.tensors_within(objects.variables_in(caller))]
+        shape = bags, tensor.numel() // bags
         for candidate in candidates:
             if candidate is not None and candidate.shape == shape and candidate.data_ptr() == tensor.data_ptr():
                 return torch.Size(shape)
         return tensor.shape
-    passed = variables.get(name)
+    passed = argument_of(frame, name)
     return passed.shape if isinstance(passed, torch.Tensor) and passed.numel() == tensor.numel() else tensor.shape

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Iterable, Sequence, Tuple
 
 import torch
@@ -10,6 +11,10 @@ from ..runtime import job, stack
 from ..runtime.tensors import Outline
 
 Fact = Tuple[str, str]
+
+# pathlib leaves one slash after the scheme. A password may hold a slash, but what follows a port is a path.
+_USER = re.compile(r"(\w\w:/+)(?:[^/?:\s]*:(?!\d+[/?])[^@\s]*@)?(?:[^/?\s]*@)?")
+_QUERY = re.compile(r"(\w\w:/[^?\n]*)\?\S*")
 
 
 def compose(headline: str, *parts: str | Iterable[Fact] | None) -> str:
@@ -40,6 +45,16 @@ def number(value: float) -> str:
         short = f"{value:.6g}"
         return repr(value) if value != 1 and short == "1" else short  # 1.0000001 must not read as 1
     return str(value)
+
+
+def without_secrets(text: str) -> str:
+    """Any URL in it loses its user, its password and its query."""
+    return _QUERY.sub(r"\1", _USER.sub(r"\1", text))
+
+
+def shown(key: object) -> str:
+    """A dataset's, which may be a URL."""
+    return repr(without_secrets(key)) if isinstance(key, str) else without_secrets(repr(key))
 
 
 def listing(items: Sequence[str], conjunction: str = "and") -> str:

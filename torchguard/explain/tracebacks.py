@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from ..errors import GuardError
+from ..frames import hide_from_pytest
 from ..runtime import stack
 from ..runtime.endings import endings
 
@@ -28,8 +29,8 @@ def prepare_to_raise() -> None:
     while frame.f_back is not None and stack.is_plumbing(frame.f_code.co_filename):
         if stack.is_own(frame.f_code.co_filename):  # reading its variables would tie the error into a cycle
             frame.f_globals["__tracebackhide__"] = _is_the_guards  # for pytest
-        elif frame.f_code.co_name != "<module>":
-            frame.f_locals["__tracebackhide__"] = True
+        elif stack.is_torchs(frame.f_code.co_filename) and frame.f_code.co_name != "<module>":
+            hide_from_pytest(frame)
         frame = frame.f_back
 
 

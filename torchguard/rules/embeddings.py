@@ -12,6 +12,7 @@ from ..checks.screens import Range, Screen
 from ..checks.value_rule import value_rule
 from ..explain.invocation import Invocation
 from ..explain.kinds import Kind
+from ..frames import argument_of, variables_of
 from ..reroute.ceilings import Ceilings, product, sizes
 from ..reroute.limit_rule import reroutes
 from ..reroute.sizes import Sizes
@@ -38,7 +39,7 @@ class _Renorm:
 
 def _checked_before_renorm() -> bool:
     frame = stack.functional_frame() if _Renorm.was_seen else None
-    return frame is not None and frame.f_locals.get("max_norm") is not None
+    return frame is not None and argument_of(frame, "max_norm") is not None
 
 
 _IDS = Range(Kind.ID, "input", "input", size_of="weight")
@@ -80,7 +81,7 @@ def embedding_renorm(weight: Tensor, input: Tensor, *_: Any) -> Iterator[Conditi
         # On its own it counts from the end; a lookup does not.
         yield _ids(weight, input, index_error=True, low=-rows)._replace(has_assert=_RENORM_ASSERTS)
         return
-    variables, lookup = frame.f_locals, frame.f_code.co_name
+    variables, lookup = variables_of(frame), frame.f_code.co_name
     arguments: tuple[Tensor, ...] = input, weight
     options = {"max_norm": variables["max_norm"]}
     ids = _ids(weight, input, index_error=lambda id: lookup != "embedding_bag" or not -rows <= id < rows)

@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import atexit
+import itertools
 import sys
 import threading
 import types
-from typing import Any, Callable, Protocol
+from typing import Any, Callable, Iterator, Protocol
 
 import wrapt
 
-from . import abort
+from . import abort, stack
 from .patching import Patches
 
 # After an error, Lightning's `Strategy.teardown` moves the model and the optimizers to the CPU.
 _STRATEGIES = ("lightning.pytorch.strategies.strategy", "pytorch_lightning.strategies.strategy")
+_OUTERMOST_CODE = ("<module>", "_run_module_as_main")
 
 
 class Listener(Protocol):
     def before_cleanup(self, error: BaseException) -> None: ...
 
-    def before_traceback(self, error: BaseException) -> None: ...
+    def before_traceback(self, error: BaseException, has_ended: bool) -> None:
+        """`has_ended`: it has ended the main thread, or a cell or a line at the prompt."""
 
     def after_traceback(self, error: BaseException, had_notes: bool) -> None:
         """`had_notes`: whoever printed it is known to have printed its notes too."""
@@ -92,7 +95,7 @@ class Endings:
 
     def _on_main_thread(self, hook: Callable[..., Any], instance: Any, args: Any, kwargs: Any) -> Any:
         error = args[1] if len(args) == 3 else None
-        return self._around(error, lambda: hook(*args, **kwargs), _prints_notes(hook))
+        return self._around(error, lambda: hook(*args, **kwargs), _prints_notes(hook), _has_reached_the_top(error))
 
     def _on_other_thread(self, hook: Callable[..., Any], instance: Any, args: Any, kwargs: Any) -> Any:
         error = getattr(args[0], "exc_value", None) if args else None
@@ -100,12 +103,15 @@ class Endings:
 
     def _in_ipython(self, show: Callable[..., Any], instance: Any, args: Any, kwargs: Any) -> Any:
         prints_notes = sys.version_info >= (3, 11) and sys.modules["IPython"].version_info >= (9,)
-        return self._around(sys.exc_info()[1], lambda: show(*args, **kwargs), prints_notes)
+        has_ended = any(frame.f_code.co_name == "run_code" for frame in _callers_in("IPython"))
+        return self._around(sys.exc_info()[1], lambda: show(*args, **kwargs), prints_notes, has_ended)
 
-    def _around(self, error: object, print_traceback: Callable[[], Any], prints_notes: bool) -> Any:
+    def _around(
+        self, error: object, print_traceback: Callable[[], Any], prints_notes: bool, has_ended: bool = False
+    ) -> Any:
         if self._listener is None or not isinstance(error, BaseException):
             return print_traceback()
-        self._listener.before_traceback(error)
+        self._listener.before_traceback(error, has_ended)
         # The program's hook may call an earlier wrapper of ours, which is nearer to the printing and so knows better.
         self._thread.is_reported = False
         try:
@@ -114,6 +120,26 @@ class Endings:
             if not self._thread.is_reported:
                 self._thread.is_reported = True
                 self._listener.after_traceback(error, had_notes=prints_notes)
+
+
+def uncaught_error() -> BaseException | None:
+    """The one that has ended the main thread. pytest and interactive shells also set `last_value`, and go on."""
+    error = getattr(sys, "last_value", None)
+    return error if _has_reached_the_top(error) and not hasattr(sys, "ps1") else None
+
+
+def _has_reached_the_top(error: object) -> bool:
+    """A program may also call the hook itself, for an error that it has caught."""
+    if error is not getattr(sys, "last_value", None) or not isinstance(error, BaseException) or not error.__traceback__:
+        return False
+    frame = error.__traceback__.tb_frame
+    return frame.f_back is None and frame.f_code.co_name in _OUTERMOST_CODE
+
+
+def _callers_in(package: str) -> Iterator[types.FrameType]:
+    """The nearest ones, up to the first that is not that package's."""
+    callers = (frame for frame in stack.frames() if not stack.is_plumbing(frame.f_code.co_filename))
+    return itertools.takewhile(lambda frame: frame.f_globals.get("__name__", "").startswith(package), callers)
 
 
 def _prints_notes(hook: Callable[..., Any]) -> bool:

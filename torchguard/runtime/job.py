@@ -9,7 +9,6 @@ import torch
 import torch.distributed as distributed
 
 from . import internals
-from .heap import instances_of
 
 
 def rank_and_size() -> tuple[int, int] | None:
@@ -18,24 +17,8 @@ def rank_and_size() -> tuple[int, int] | None:
     return None
 
 
-def size() -> int:
-    return (rank_and_size() or (0, 1))[1]
-
-
 def has_other_ranks() -> bool:
-    return size() > 1
-
-
-def store() -> Any:
-    """Through which the ranks found each other. None if they are only pretended, as for an estimate of memory."""
-    return None if distributed.get_backend() == "fake" else internals.distributed.default_store()
-
-
-def are_replicated(parameters: Sequence[torch.Tensor]) -> bool:
-    """Whether DDP gives every rank the same gradients for them. It is slow."""
-    wrappers = instances_of(torch.nn.parallel.DistributedDataParallel)
-    replicated = {id(parameter) for wrapper in wrappers for parameter in wrapper.parameters()}
-    return replicated.issuperset(map(id, parameters))
+    return (rank_and_size() or (0, 1))[1] > 1
 
 
 def is_a_helper_process() -> bool:

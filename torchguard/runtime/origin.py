@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import functools
 import sys
 import weakref
 from types import CodeType, FrameType
@@ -10,6 +11,7 @@ from typing import NamedTuple, Sequence
 
 from torch.nn import Module
 
+from ..frames import argument_of, variables_of
 from . import stack
 from .internals.modules import CALL_CODE
 from .stack import LIBRARY, OWN, USER, Site
@@ -42,6 +44,7 @@ class Origin(NamedTuple):
         return [*traced, *(site for site in called if not stack.is_plumbing(site.file))]
 
 
+@functools.lru_cache(maxsize=1024)
 def line_at(code: CodeType, offset: int) -> int:
     return [code.co_firstlineno, *(line for start, line in dis.findlinestarts(code) if start <= offset and line)][-1]
 
@@ -64,7 +67,7 @@ def capture(traced: Traced | None = None) -> Origin:
             calls.append((code, frame.f_lasti))
             has_library_line = role == LIBRARY
         frame = frame.f_back
-    modules = () if module_call is None else (weakref.ref(module_call.f_locals["self"]),)
+    modules = () if module_call is None else (weakref.ref(argument_of(module_call)),)
     return Origin(tuple(calls), modules, traced)
 
 
@@ -85,8 +88,10 @@ def capture_whole(traced: Traced | None = None) -> Origin:
 
 def running_modules(frames: Sequence[FrameType] | None = None) -> list[tuple[Module, FrameType]]:
     """The modules with a method on the stack, innermost first."""
-    methods = (frame for frame in frames or stack.frames() if frame.f_code.co_varnames[:1] == ("self",))
-    owners = ((frame.f_locals.get("self"), frame) for frame in methods)
+    methods = (
+        frame for frame in (stack.frames() if frames is None else frames) if frame.f_code.co_varnames[:1] == ("self",)
+    )
+    owners = ((variables_of(frame).get("self"), frame) for frame in methods)
     return [(owner, frame) for owner, frame in owners if is_module(owner)]  # type: ignore[misc]
 
 

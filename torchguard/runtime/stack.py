@@ -161,6 +161,12 @@ def is_in_the_programs_backward_code() -> bool:
     return is_the_programs
 
 
+def is_on_a_thread_of_the_engine() -> bool:
+    """Any other thread starts in the program or in `threading`, and not in a custom function of torch's."""
+    *_, outermost = None, *frames()
+    return outermost is None or is_torchs(outermost.f_code.co_filename)
+
+
 def is_called_by_an_optimizer() -> bool:
     """By one of torch's own."""
     caller = _caller_of_a_mode()

@@ -7,6 +7,7 @@ import signal
 from types import FrameType, TracebackType
 from typing import Callable, Iterator, TypeVar
 
+from ..frames import variables_of
 from . import policy
 from .log import tell_once
 
@@ -41,8 +42,9 @@ def _is_a_raise_statement(step: TracebackType) -> bool:
 
 def signal_handed_to(frame: FrameType, interrupted: FrameType) -> int | None:
     """A handler is called with a signal's number and the frame that it interrupts. It may since have been removed."""
-    values = [item for value in frame.f_locals.values() for item in (value if type(value) is tuple else [value])]
-    handed = (number for number, value in zip(values, values[1:]) if value is interrupted and isinstance(number, int))
+    variables = list(variables_of(frame).values())
+    values = [item for value in variables for item in (value if type(value) is tuple else [value])]
+    handed = (number for number, value in zip(values, values[1:]) if value is interrupted and type(number) is int)
     return next(handed, None)
 
 

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, ContextManager, NamedTuple
 import torch
 
 from ...explain.finding import Finding
+from ...explain.modules import models_in
 from ...explain.text import Fact
-from ...runtime import device, internals
+from ...runtime import device, internals, stack
 from ...state.policy import FiniteLevel, Policy
 from ..instrument import Instrument
 from ..samples import Samples
@@ -89,7 +90,7 @@ class Finite(Instrument):
             if source is not None:
                 finding.facts += source.facts()
                 finding.advice = source.advice or "NaN and inf are made upstream, so mend the source and not this call."
-                finding.samples = finding.samples or source.samples
+                finding.sample_info = source.sample_info
 
     def explain_error(self, error: BaseException) -> str | None:
         from . import raised
@@ -108,7 +109,8 @@ class Finite(Instrument):
         if self._parts is None:
             return []
         with device.waits_allowed(), internals.modes.unobserved(), torch.no_grad():
-            source = self._parts.finder.on_the_tape([tensor])
+            frames = list(stack.frames())
+            source = self._parts.finder.on_the_tape([tensor], frames, models_in(frames))
         if source is None and self.is_taping():
             return [("source", 'no op that finite="op" remembers has made it')]
         return source.facts() if source else []

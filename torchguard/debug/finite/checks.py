@@ -3,44 +3,44 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from typing import Any, Sequence
 
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from ...errors import NonFiniteError
 from ...explain import modules
+from ...explain.model_tree import ModelTree
 from ...explain.non_finite import Phase, Source, kind_of, non_finite_error
-from ...runtime import internals, job
+from ...runtime import internals, job, objects, stack
 from ...runtime.tensors import tensors_in
 from ...state.faults import attempt
 from ...state.log import logger
 from ...state.policy import Policy
 from . import graph, holders, scaling
-from .meeting import Meeting
-from .optimizers import Optimizers, Step, forecast, members, withhold_gradients
+from .optimizers import Optimizers, Step, forecast, members
 from .screening import ELSEWHERE, not_finite
 from .sources import SourceFinder
 from .values import is_bad
 
 _UNTOUCHED = "The weights and the optimizer's state are as they were."
 _SHARDS_MAY_DIFFER = "Other ranks may have stepped their own shards, so go on from a checkpoint."
-_ASKING = "asking the other ranks for NaN"
 
 
 class Checks:
     def __init__(self, optimizers: Optimizers, finder: SourceFinder) -> None:
         self._optimizers, self._finder = optimizers, finder
-        self._meeting = Meeting()
+        self.scalers: weakref.WeakSet[Any] = weakref.WeakSet()  # that have scaled a loss
         self._bad_loss: NonFiniteError | None = None  # in a distributed job: this rank's, until the step
-        self._postponed: NonFiniteError | None = None  # until the ranks have met
 
     def of_losses(self, active: Policy, roots: Any) -> NonFiniteError | None:
         # With more elements it is an activation, as in a pipeline, and may hold -inf on purpose.
         losses = [tensor for tensor in tensors_in(roots) if tensor.numel() == 1]
         for at in not_finite(active, losses):
             loss = losses[at]
-            if attempt(functools.partial(scaling.may_be_scaled_too_far, loss)):
+            if attempt(functools.partial(scaling.may_be_scaled_too_far, loss, self.scalers)):
                 continue
             found = attempt(functools.partial(self._finder.of_value, loss))
             source = self._finder.with_its_batch(found or Source(Phase.FORWARD, "the forward pass"))
@@ -84,7 +84,7 @@ class Checks:
         groups = job.groups_that_share(members(optimizer))
         bad = not_finite(active, tensors, groups, is_bad_here=self._bad_loss is not None)
         may_be_alone = job.has_other_ranks() and not groups and not internals.autograd.is_in_backward()
-        if bad and may_be_alone and attempt(lambda: job.are_replicated(with_gradients), _ASKING):
+        if bad and may_be_alone and attempt(lambda: _are_replicated(with_gradients)):
             may_be_alone = False
         outcome = _outcome(type(optimizer).__name__, step, may_be_alone)
         if self._bad_loss is not None and (bad or groups):
@@ -101,7 +101,7 @@ class Checks:
         else:
             parameter, _ = at_risk[bad[0] - len(with_gradients)]
             error = self._foreseen(type(optimizer).__name__, parameter, step, outcome)
-        return self._once_all_can_stop(error, optimizer, step) if may_be_alone else error
+        return error
 
     def of_weights(self, optimizer: Optimizer) -> NonFiniteError | None:
         if not any(is_bad(parameter, may_be_a_mask=True) for parameter in members(optimizer)):
@@ -109,23 +109,6 @@ class Checks:
         name = type(optimizer).__name__
         source = Source(Phase.OPTIMIZER, "its line search", name, advice="Load the weights again, and lower lr.")
         return non_finite_error(f"{name} has written NaN or inf into the weights.", source)
-
-    def _once_all_can_stop(
-        self, error: NonFiniteError | None, optimizer: Optimizer, step: Step
-    ) -> NonFiniteError | None:
-        if error is None and not self._meeting.is_called():
-            return None
-        first = self._postponed or error
-        if attempt(lambda: self._meeting.attend(step.number), _ASKING) is not False:
-            self._postponed = None
-            headline = f"a gradient on another rank was not finite, so {type(optimizer).__name__} did not take step "
-            return first or _of_another_rank(f"{headline}{step.number}. {_SHARDS_MAY_DIFFER}")
-        if error is not None:
-            withhold_gradients(optimizer)
-        if error is not None and self._postponed is None:
-            logger.warning("torchguard: %s\n  This will be raised once every rank is in a step.", str(error))
-        self._postponed = first
-        return None
 
     def _source_of_gradients(self, spoilt: Sequence[Tensor], every: Sequence[Tensor]) -> Source:
         found = attempt(lambda: self._finder.of_gradients(spoilt, every)) if spoilt else None
@@ -137,11 +120,18 @@ class Checks:
     def _foreseen(self, optimizer_name: str, parameter: Tensor, step: Step, outcome: str) -> NonFiniteError:
         blame = self._optimizers.blame_for(parameter)
         assert blame is not None
-        label, owner = holders.owner_of(parameter, modules.all_models())
+        label, owner = holders.owner_of(parameter, modules.models_in(stack.frames()))
         headline = f"{optimizer_name} would write NaN or inf into {label} at step {step.number}, {outcome}"
         return non_finite_error(
             headline, Source(Phase.OPTIMIZER, blame.why, optimizer_name, owner, advice=blame.advice)
         )
+
+
+def _are_replicated(parameters: Sequence[Tensor]) -> bool:
+    """Whether DDP is known to give every rank the same gradients for them."""
+    found = (member.module for member in modules.models_in(stack.frames()).members.values())
+    wrappers = ModelTree(module for module in found if objects.is_a(module, DistributedDataParallel))
+    return all(id(parameter) in wrappers.users for parameter in parameters)
 
 
 def _outcome(name: str, step: Step, may_be_alone: bool) -> str:

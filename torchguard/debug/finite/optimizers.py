@@ -63,19 +63,6 @@ def steps_to_every_point(optimizer: Optimizer) -> bool:
     return type(optimizer) is torch.optim.LBFGS and optimizer.param_groups[0]["line_search_fn"] is None
 
 
-def withhold_gradients(optimizer: Optimizer) -> None:
-    """For the step that is under way, so that it moves nothing. The program finds them again afterwards."""
-    withheld = [(parameter, parameter.grad) for parameter in members(optimizer)]
-
-    def give_back() -> None:
-        for parameter, gradient in withheld:
-            parameter.grad = gradient
-
-    after_the_step(optimizer, give_back)
-    for parameter, _ in withheld:
-        parameter.grad = None
-
-
 class Step(NamedTuple):
     number: int  # from 1
     follows_another: bool = False  # on the same gradients, by another optimizer or for another group

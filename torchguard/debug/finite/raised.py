@@ -13,8 +13,7 @@ from ...errors import GuardError
 from ...explain import notes
 from ...explain.non_finite import Phase
 from ...explain.text import compose, summary
-from ...runtime import device, stack
-from ...runtime.batches import contents_of, spelled
+from ...runtime import device, objects, stack
 from ...runtime.tensors import holds_its_data
 from .sources import SourceFinder
 from .values import holds_nan
@@ -64,10 +63,9 @@ def holder_in(frames: Sequence[FrameType]) -> Holder | None:
 
 
 def _variables_of(frame: FrameType) -> Iterator[Holder]:
-    for name, value in list(frame.f_locals.items()):
-        for path, tensor in () if str(name).startswith("__") else contents_of(value).tensors:
-            if holds_its_data(tensor) and tensor.is_floating_point():
-                yield Holder(f"{name}{spelled(path)}", tensor, frame)
+    for found in objects.tensors_within(objects.variables_in(frame)):
+        if holds_its_data(found.value) and found.value.is_floating_point():
+            yield Holder(objects.variable_name(found), found.value, frame)
 
 
 def note_for(error: BaseException, holder: Holder, frames: Sequence[FrameType], finder: SourceFinder) -> str | None:
@@ -76,6 +74,7 @@ def note_for(error: BaseException, holder: Holder, frames: Sequence[FrameType], 
     if is_data and not (_MENTIONS_IT.search(str(error)) or _has_tested_values(holder.frame)):
         return None  # it may well be a missing label
     finder.with_its_batch(source, frames)
+    notes.attach(error, source.sample_info)
     place = f"in {holder.frame.f_code.co_name}, at {stack.Site.of(holder.frame)}"
     headline = f"`{holder.name}`, {summary(holder.tensor)}, holds NaN {place}. That may be what this error is about."
     return compose(headline, source.facts(), source.advice)

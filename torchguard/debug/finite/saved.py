@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ...runtime import internals
+from ...runtime.graphs import nodes_from
 from ...runtime.tensors import holds_its_data
 from . import graph, ops
 from .values import holds_nan, is_bad, is_readable
@@ -80,26 +81,16 @@ class SavedValues:
         return Region(made_by, givens, has_unseen_input, self._value_of(found), is_all_guilty=False)
 
     def _uncleared(self, end: Edge) -> list[Any]:
-        nodes, seen = [end[0]], {end[0]}
-        for node in nodes:
-            for edge in internals.autograd.next_edges(node) if node in self._constants else ():
-                if edge[0] is not None and edge[0] not in seen and self._is_bad(edge) is not False:
-                    seen.add(edge[0])
-                    nodes.append(edge[0])
+        nodes = nodes_from(
+            [end[0]], follows=lambda node, edge: node in self._constants and self._is_bad(edge) is not False
+        )
         return sorted(nodes, key=internals.autograd.sequence_number)
 
     def _keeping_every_nan(self, nodes: Sequence[Any]) -> list[Any]:
         """Those whose inputs reach the end or a layer, whichever elements are NaN."""
-        among = set(nodes)
         starts = dict.fromkeys([self._end[0], *(node for node in nodes if graph.family_of(node) in ops.LAYERS)])
-        found = [node for node in starts if graph.family_of(node) in ops.KEEPS_EVERY_NAN]
-        seen = set(found)
-        for node in found:
-            for earlier in internals.autograd.next_nodes(node):
-                if earlier in among and earlier not in seen and graph.family_of(earlier) in ops.KEEPS_EVERY_NAN:
-                    seen.add(earlier)
-                    found.append(earlier)
-        return found
+        keeping = {node for node in (*nodes, *starts) if graph.family_of(node) in ops.KEEPS_EVERY_NAN}
+        return list(nodes_from(filter(keeping.__contains__, starts), follows=lambda _, edge: edge[0] in keeping))
 
     def _bad_inputs(self, node: Any, keeps_inf: bool) -> Iterator[tuple[int, Edge | Given]]:
         """Those that are sure to matter if the node's result does, each after its place in the forward pass."""

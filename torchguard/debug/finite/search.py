@@ -7,14 +7,15 @@ from types import FrameType
 from typing import Any, Iterator, Sequence
 
 from torch import Tensor
-from torch.nn import Module, Parameter
+from torch.nn import Parameter
 
 from ...explain import modules
+from ...explain.model_tree import ModelTree
 from ...explain.modules import Located
 from ...explain.non_finite import DATA_OR_NO_GRADIENT, Phase, Source, kind_of, one_of
 from ...explain.text import listing, summary
-from ...runtime import internals, stack
-from ...runtime.batches import contents_of, spelled
+from ...frames import variables_of
+from ...runtime import internals, objects, stack
 from ...runtime.installed import HAS_DISPATCHER_HOOKS
 from . import graph, holders, ops
 from .saved import Given, Region, SavedValues
@@ -26,7 +27,7 @@ _HIDE_THEIR_OPS = ("checkpoint_function", "compiled_function")
 _NODES_TO_A_LAYER = 4
 
 
-def source_of(value: Tensor, models: Sequence[Module], frames: Sequence[FrameType]) -> Source | None:
+def source_of(value: Tensor, models: ModelTree, frames: Sequence[FrameType]) -> Source | None:
     if value.grad_fn is not None and HAS_DISPATCHER_HOOKS:
         return _in_region(SavedValues(value).region(), models, frames)
     sources = [holders.of_parameter(parameter, models) for parameter in _first_bad_parameter(models)]
@@ -34,7 +35,7 @@ def source_of(value: Tensor, models: Sequence[Module], frames: Sequence[FrameTyp
     return one_of(sources) if sources else None
 
 
-def source_of_gradients(bad: Sequence[Tensor], models: Sequence[Module], may_be_clipped: bool) -> Source:
+def source_of_gradients(bad: Sequence[Tensor], models: ModelTree, may_be_clipped: bool) -> Source:
     """`bad` are parameters. A NaN spreads towards the input, so the last layer that has one is nearest to its start."""
     if may_be_clipped:
         what = (
@@ -42,7 +43,7 @@ def source_of_gradients(bad: Sequence[Tensor], models: Sequence[Module], may_be_
             "It began near the loss, or was spread, as clipping does"
         )
         return Source(Phase.BACKWARD, what)
-    order = {id(parameter): at for model in models for at, parameter in enumerate(model.parameters())}
+    order = {id(parameter): at for at, (_, _, parameter) in enumerate(models.parameters())}
     name, owner = holders.owner_of(max(bad, key=lambda parameter: order.get(id(parameter), -1)), models)
     if owner is None:
         return Source(Phase.BACKWARD, f"the backward pass. It is in the gradient of a parameter, {name}")
@@ -51,12 +52,12 @@ def source_of_gradients(bad: Sequence[Tensor], models: Sequence[Module], may_be_
     return Source(Phase.BACKWARD, what, None, owner)
 
 
-def _first_bad_parameter(models: Sequence[Module], *, is_frozen: bool = False) -> list[Tensor]:
-    bad = (parameter for model in models for parameter in holders.bad_parameters(model))
+def _first_bad_parameter(models: ModelTree, *, is_frozen: bool = False) -> list[Tensor]:
+    bad = (parameter for model in models.models for parameter in holders.bad_parameters(model))
     return list(itertools.islice((each for each in bad if not (is_frozen and each.requires_grad)), 1))
 
 
-def _in_region(region: Region, models: Sequence[Module], frames: Sequence[FrameType]) -> Source:
+def _in_region(region: Region, models: ModelTree, frames: Sequence[FrameType]) -> Source:
     computing = [node for node in region.nodes if _may_make_it(node, region)]
     has_a_domain = any(graph.family_of(node) in ops.WITH_A_DOMAIN for node in computing)
     givens = {id(given.tensor): given for given in region.givens}.values()
@@ -82,7 +83,7 @@ def _may_make_it(node: Any, region: Region) -> bool:
     return family not in ops.MOVES and family not in ops.TAME
 
 
-def _of_ops(nodes: Sequence[Any], region: Region, models: Sequence[Module]) -> Source:
+def _of_ops(nodes: Sequence[Any], region: Region, models: ModelTree) -> Source:
     names = list(dict.fromkeys(map(graph.op_of, nodes)))
     likeliest = sorted(names, key=lambda name: name not in ops.WITH_A_DOMAIN)[:_MOST_OPS]
     shown = [name for name in names if name in likeliest]
@@ -96,7 +97,7 @@ def _of_ops(nodes: Sequence[Any], region: Region, models: Sequence[Module]) -> S
     return Source(Phase.FORWARD, what, names[0] if is_certain else None, layer)
 
 
-def _place_of(nodes: Sequence[Any], models: Sequence[Module]) -> tuple[str, Located | None]:
+def _place_of(nodes: Sequence[Any], models: ModelTree) -> tuple[str, Located | None]:
     """In words, and as one layer if they lie in or just after one."""
     first, last = _layer_near(nodes[0], models), _layer_near(nodes[-1], models)
     if any(graph.op_of(node) == "checkpoint_function" for node in nodes):
@@ -106,16 +107,16 @@ def _place_of(nodes: Sequence[Any], models: Sequence[Module]) -> tuple[str, Loca
     return f", in or just after {first}" if first else "", first
 
 
-def _layer_near(node: Any, models: Sequence[Module], most_nodes: int = 200) -> Located | None:
+def _layer_near(node: Any, models: ModelTree, most_nodes: int = 200) -> Located | None:
     parameter = next(modules.nearest_parameters(node, most_nodes), None)
     return None if parameter is None else holders.owner_of(parameter, models)[1]
 
 
-def _of_given(given: Given, models: Sequence[Module], region: Region) -> Source:
+def _of_given(given: Given, models: ModelTree, region: Region) -> Source:
     tensor, op = given.tensor, graph.op_of(given.user)
     if isinstance(tensor, Parameter):
-        return holders.of_parameter(tensor, models or modules.all_models())
-    if not internals.tensors.is_a_wrapper(tensor) and (held := holders.of_memory([tensor])):
+        return holders.of_parameter(tensor, models)
+    if not internals.tensors.is_a_wrapper(tensor) and (held := holders.of_memory([tensor], models)):
         return held
     is_a_layer = graph.family_of(given.user) in ops.LAYERS
     layer = _layer_near(given.user, models, _NODES_TO_A_LAYER) if is_a_layer else None
@@ -135,13 +136,13 @@ def _bad_variables(frames: Sequence[FrameType]) -> Iterator[Source]:
     callers = (frame for frame in frames if not stack.is_plumbing(frame.f_code.co_filename))
     seen = set()
     for frame in itertools.islice(callers, _MOST_CALLERS):
-        for name, value in list(frame.f_locals.items()):
-            for path, tensor in () if name.startswith("__") else contents_of(value).tensors:
-                is_new, is_data = id(tensor) not in seen, tensor.dim() and not tensor.requires_grad
-                seen.add(id(tensor))
-                if is_new and is_data and is_bad(tensor, may_be_a_mask=True):
-                    what = f"`{name}{spelled(path)}`, {summary(tensor)}, already holds {kind_of(tensor)}"
-                    yield _of_data(what, tensor)
+        for found in objects.tensors_within(objects.variables_in(frame)):
+            tensor = found.value
+            is_new, is_data = id(tensor) not in seen, tensor.dim() and not tensor.requires_grad
+            seen.add(id(tensor))
+            if is_new and is_data and is_bad(tensor, may_be_a_mask=True):
+                what = f"`{objects.variable_name(found)}`, {summary(tensor)}, already holds {kind_of(tensor)}"
+                yield _of_data(what, tensor)
 
 
 def _is_bad_in_the_same_places(variable: Tensor | None, region: Region) -> bool:
@@ -153,23 +154,23 @@ def _is_bad_in_the_same_places(variable: Tensor | None, region: Region) -> bool:
     return not may_discard and bool(is_good.any()) and is_good.equal(value.isfinite().cpu().reshape(-1))
 
 
-def _in_running_modules(
-    models: Sequence[Module], frames: Sequence[FrameType], has_bad_parameter: bool
-) -> Source | None:
+def _in_running_modules(models: ModelTree, frames: Sequence[FrameType], has_bad_parameter: bool) -> Source | None:
     """With no graph, as in inference, only the arguments of the modules that are still running can tell."""
-    calls = [frame.f_locals for frame in frames if frame.f_code is internals.modules.CALL_CODE][::-1]
+    calls = [variables_of(frame) for frame in frames if frame.f_code is internals.modules.CALL_CODE][::-1]
     outer, before = None, None
     for call in calls:
-        here = modules.locate(call["self"], models)
-        given = contents_of([*call.get("args", ()), call.get("kwargs", {})]).tensors
-        tensor = next((tensor for _, tensor in given if is_bad(tensor, may_be_a_mask=True)), None)
+        member = models.members.get(id(call["self"]))
+        is_a_model = member is not None and not member.attributes
+        here = None if member is None or is_a_model else Located.of(member)
+        given = objects.tensors_within([objects.Found((), [*call.get("args", ()), call.get("kwargs", {})])])
+        tensor = next((tensor for _, tensor, _, _ in given if is_bad(tensor, may_be_a_mask=True)), None)
         if tensor is not None and outer is not None:
             before = here or "this call"
             break
-        if tensor is not None and call["self"] in models:
-            what = f"an input of {type(call['self']).__name__}, {summary(tensor)}, already holds {kind_of(tensor)}"
+        if tensor is not None and is_a_model:
+            what = f"an input of {models.name_of(call['self'])}, {summary(tensor)}, already holds {kind_of(tensor)}"
             return _of_data(what, tensor, is_all_guilty=False)
-        outer = here or (Located.of(call["self"], "", call["self"]) if call["self"] in models else outer)
+        outer = outer if member is None else Located.of(member)
     if outer is None:
         return None
     finite = "inputs" if has_bad_parameter else "inputs and parameters"

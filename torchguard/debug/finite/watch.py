@@ -48,6 +48,7 @@ class Watch:
             if self._users == 1:
                 patches = Patches()
                 patches.wrap(torch.autograd, "backward", self._backward)
+                patches.wrap(internals.scalers.SCALER, "scale", self._scale)
                 patches.wrap(internals.scalers.SCALER, "step", self._scaler_step)
                 self._undo.callback(patches.undo)
                 self._undo.callback(register_optimizer_step_pre_hook(self._before_step).remove)
@@ -69,6 +70,11 @@ class Watch:
             if active.finite is policy.FiniteLevel.OP:
                 self._tape.begin_backward()
         return backward(*args, **kwargs)
+
+    @internals.dynamo.never_compiled
+    def _scale(self, scale: Callable[..., Any], scaler: Any, args: Any, kwargs: Any) -> Any:
+        self._checks.scalers.add(scaler)
+        return scale(*args, **kwargs)
 
     @internals.dynamo.never_compiled
     def _scaler_step(self, step: Callable[..., Any], scaler: Any, args: Any, kwargs: Any) -> Any:

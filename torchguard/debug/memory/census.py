@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from ...explain.failed_call import FailedCall
 from ...explain.model_tree import ModelTree, buffers_of, parameters_of
 from ...explain.text import outline
-from ...runtime import internals, stack, variables
+from ...runtime import internals, stack
 from ...runtime.heap import instances_of
 from . import garbage, roots
 from .account import Account, Held, HeldByError, Role
@@ -33,7 +33,7 @@ class Census:
     def __init__(self, call: FailedCall, error: BaseException, shortage: Shortage, blocks: Blocks) -> None:
         self._call, self._shortage, self._unclaimed = call, shortage, Unclaimed(blocks)
         self.account = Account()
-        self._seen: set[int] = set()
+        self._seen: dict[int, Any] = {}
         live = Reach(roots.live_variables(call), self._seen)
         self.tree, self.optimizers = ModelTree(live.modules), live.optimizers
         self._graphs = Graphs(self.tree)
@@ -61,7 +61,7 @@ class Census:
         running = [self.tree.members.get(id(module)) for module in self._call.modules[-1:]]
         paths = {member.path[:1] for member in running if member is not None}
         paths = paths or {layer[:1] for layer in self._graphs.layers()}
-        return [module for module, path in self.tree.members.values() if path in paths]
+        return [module for module, path, _ in self.tree.members.values() if path in paths]
 
     def _is_much_unclaimed(self) -> bool:
         return self._unclaimed.total > _WORTH_A_SEARCH * self._shortage.allocated
@@ -70,7 +70,7 @@ class Census:
         account, claim = self.account, self._unclaimed.claim
         parameters = [tensor for tensor in tensors if issubclass(type(tensor), Parameter)]
         parameters += [tensor for optimizer in optimizers for tensor in trained_by(optimizer)]
-        for module, path in tree.members.values():
+        for module, path, _ in tree.members.values():
             own = parameters_of(module)
             account.parameters[path[0]] += claim([*own, *buffers_of(module)])
             parameters += own
@@ -143,7 +143,6 @@ class Census:
         for earlier in roots.earlier_errors(self._call, error, kept):
             reach = Reach(earlier.variables(), self._seen)
             size = self._claim_all([*reach.modules, *reach.optimizers, *(found.value for found in reach.tensors)])
-            variables.let_go_of(earlier.frames)
             sites = (place.site for place in earlier.places if not stack.is_plumbing(place.site.file))
             if size:
                 site = next(sites, earlier.places[0].site)
@@ -179,7 +178,9 @@ class Census:
     def _count_unfinished_gradients(self, blocks: Blocks) -> None:
         """The engine keeps that of a tied weight to itself, until the last layer that uses it has added its part."""
         members = self.tree.members.values()
-        tied = {id(own): own for module, _ in members for own in parameters_of(module) if self.tree.users[id(own)][1:]}
+        tied = {
+            id(own): own for module, _, _ in members for own in parameters_of(module) if self.tree.users[id(own)][1:]
+        }
         for size in (own_bytes(weight, self._shortage.gpu) for weight in tied.values() if weight.requires_grad):
             address = next((address for address in self._unclaimed.sizes if blocks.requested[address] == size), None)
             self.account.gradients += 0 if address is None else self._unclaimed.sizes.pop(address)
@@ -187,7 +188,7 @@ class Census:
     def _count_ddps_buckets(self) -> None:
         """They are as large as the gradients, and no Python object stands for them."""
         members = self.tree.members.values()
-        for wrapper in (module for module, _ in members if issubclass(type(module), DistributedDataParallel)):
+        for wrapper in (module for module, _, _ in members if issubclass(type(module), DistributedDataParallel)):
             trained = [tensor for tensor in Module.parameters(wrapper) if tensor.requires_grad]
             room = sum(own_bytes(tensor, self._shortage.gpu) for tensor in trained) * (1 + _ROUNDING)
             room -= self.account.gradients if wrapper.gradient_as_bucket_view else 0

@@ -8,6 +8,7 @@ from torch.nn import Parameter
 from ...explain import operands
 from ...explain.failed_call import op_at
 from ...explain.text import listing
+from ...frames import variables_of
 from ...runtime import stack
 from . import evaluation
 from .scene import Scene
@@ -66,7 +67,7 @@ def _is_square(tensor: Tensor, scene: Scene) -> bool:
     """As the scores of attention are. So is an image, but its frame has no far smaller tensors of that length."""
     if tensor.is_nested or tensor.dim() < 2 or not tensor.size(-1) == tensor.size(-2) >= _SHORTEST_SIDE_OF_SCORES:
         return False
-    variables = (value for place in scene.call.places[:3] for value in list(place.frame.f_locals.values()))
+    variables = (value for place in scene.call.places[:3] for value in list(variables_of(place.frame).values()))
     others = (value for value in variables if type(value) is Tensor and not value.is_nested and value.dim() >= 2)
     return any(other.size(-2) == tensor.size(-1) >= _BLOWN_UP * other.size(-1) for other in others)
 

@@ -8,7 +8,7 @@ import types
 from inspect import getattr_static
 from typing import Sequence
 
-from ...runtime import source, variables
+from ...runtime import objects, source
 from ...runtime.source import Place
 from .account import Role
 from .optimizers import trained_by
@@ -62,9 +62,9 @@ def _uses_gradients(names: Sequence[str], place: Place, depth: int = _DEEPEST_HE
     """Also in the functions and the methods that have those names."""
     if any(map(_USES_GRADIENTS.search, names)):
         return True
-    owner = type(variables.named(place.frame, "self"))
+    owner = type(objects.named(place.frame, "self"))
     named = [
-        *(variables.named(place.frame, name) for name in names),
+        *(objects.named(place.frame, name) for name in names),
         *(getattr_static(owner, name, None) for name in names),
     ]
     helpers = (value.__code__ for value in named if type(value) is types.FunctionType) if depth else ()

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from ...explain.model_tree import Member, ModelTree, parameters_of
-from ...runtime import internals, variables
+from ...runtime import graphs, internals, objects
 from .storages import address_of, plain_parts
 
 _MOST_NODES = 100_000
@@ -77,23 +77,21 @@ class Graphs:
         return {nearest.layer for nearest in self._nearest.values() if nearest.layer}
 
     def _inputs_first(self, roots: Iterable[Any]) -> Iterator[tuple[Any, tuple[Any, ...]]]:
-        waiting: list[tuple[Any, tuple[Any, ...] | None]] = [(root, None) for root in roots]
-        while waiting:
-            node, following = waiting.pop()
-            if following is not None:
-                yield node, following
-            elif node is not None and node not in self._nearest and len(self._nearest) < _MOST_NODES:
-                self._nearest[node] = _NONE_NEAR
-                following = tuple(after for after in internals.autograd.next_nodes(node) if after is not None)
-                waiting.append((node, following))
-                waiting += [(after, None) for after in following]
+        unseen = (root for root in roots if root not in self._nearest)
+        nodes = graphs.nodes_from(
+            unseen, _MOST_NODES - len(self._nearest), lambda _, edge: edge[0] not in self._nearest
+        )
+        inputs = {node: tuple(filter(None, internals.autograd.next_nodes(node))) for node in nodes}
+        # Nodes are numbered as they are made, except those of the leaves.
+        for node in sorted(inputs, key=lambda node: internals.autograd.sequence_number(node) if inputs[node] else -1):
+            yield node, inputs[node]
 
     def _add(self, node: Any, following: tuple[Any, ...], graph: Graph) -> None:
         if not following and self._is_a_weight(leaf := getattr(node, "variable", None)):
             self._nearest[node] = Nearest(0, leaf)
             return
         stored = internals.autograd.stored_values(node)
-        tensors = list(_tensors_among([*stored, *variables.attributes_of(node).values()]))
+        tensors = list(_tensors_among([*stored, *objects.attributes_of(node).values()]))
         inputs = [self._nearest.get(after, _NONE_NEAR) for after in following]
         own = [near.parameter for near in inputs if near.parameter is not None]
         nearest = min(inputs, key=lambda near: near.distance, default=_NONE_NEAR)

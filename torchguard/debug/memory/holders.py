@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ...explain.model_tree import ModelTree
 from ...runtime import stack
-from ...runtime.batches import Attribute, Path, spelled
 from ...runtime.internals.autograd import sequence_number
+from ...runtime.objects import Attribute, Path, spelled
 from .reach import Reached, Root
 
 FEWEST_STEPS = 3  # two of a kind may be a pair, such as two crops
@@ -41,7 +41,7 @@ class Holder:
         for path, tensor in self.members:
             for at, key in enumerate(path):
                 if not isinstance(key, Attribute):
-                    keys[path[:at], path[at + 1 :], tensor.dtype, tensor.dim()].add(id(tensor) if key is ... else key)
+                    keys[path[:at], path[at + 1 :], tensor.dtype, tensor.dim()].add(key)
         counts = (len(found) for found in keys.values() if len(found) >= _FEWEST_NAMED_ITEMS or not _are_names(found))
         return max(counts, default=0)
 

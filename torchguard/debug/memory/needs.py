@@ -9,7 +9,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from ...explain.text import listing
-from ...runtime import internals, variables
+from ...runtime import internals, objects
 from ...runtime.origin import is_module
 from .optimizers import state_of, trained_by
 from .scene import Scene
@@ -56,7 +56,7 @@ def of_loading(scene: Scene) -> str | None:
 
 def of_building_a_model(scene: Scene) -> str | None:
     constructors = (frame for frame in reversed(scene.call.frames) if frame.f_code.co_name == "__init__")
-    model = next(filter(is_module, (variables.named(frame, "self") for frame in constructors)), None)
+    model = next(filter(is_module, (objects.named(frame, "self") for frame in constructors)), None)
     if model is None or scene.call.forward_frames:
         return None
     fact = f"{type(model).__name__} is being built on the GPU, and the weights do not fit."
@@ -109,7 +109,7 @@ def of_weights_that_leave_no_room(scene: Scene) -> str | None:
 
 def _model_being_moved(scene: Scene) -> Module | None:
     frames = filter(internals.frames.is_moving_a_module, reversed(scene.call.frames))
-    return next((variables.named(frame, "self") for frame in frames), None)
+    return next((objects.named(frame, "self") for frame in frames), None)
 
 
 def _size_once_moved(model: Module) -> int:
@@ -123,7 +123,7 @@ def _training(scene: Scene) -> Training | None:
     gradients, state, names = 0, 0.0, []
     seen: set[int] = set()
     for optimizer in filter(None, [scene.stepping, *scene.optimizers]):
-        for group in variables.attributes_of(optimizer).get("param_groups", ()):
+        for group in objects.attributes_of(optimizer).get("param_groups", ()):
             fresh = (tensor for tensor in group["params"] if id(tensor) not in seen)
             trained = [tensor for tensor in fresh if _gets_a_gradient(scene, optimizer, tensor)]
             seen.update(map(id, trained))
@@ -139,7 +139,7 @@ def _gets_a_gradient(scene: Scene, optimizer: Optimizer, parameter: torch.Tensor
     """One that requires a gradient may still be unused, or be used only under `no_grad`."""
     if scene.stepping is not None:
         return parameter.grad is not None
-    state = variables.attributes_of(optimizer).get("state")
+    state = objects.attributes_of(optimizer).get("state")
     return parameter in state if state else parameter.requires_grad
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ...explain import failed_call, notes
 from ...runtime import job
 from ..samples import Samples
@@ -27,24 +25,25 @@ def about(failure: BaseException, error: BaseException, samples: Samples) -> str
             scene = Scene(call, shortage, blocks, census.account, census.optimizers, census.models_at_work())
             causes, named = _causes(scene, samples)
             rank = [] if (ranks := job.rank_and_size()) is None else ["This is rank {} of {}.".format(*ranks)]
-            notes.name_samples(error, named)
+            notes.attach(error, named)
+            notes.mark_as_said(error, HEADLINE)
             return "\n".join([HEADLINE, *table.lines(scene), *causes, *_about_expandable_segments(scene), *rank])
 
 
-def _causes(scene: Scene, samples: Samples) -> tuple[list[str], tuple[Any, ...]]:
+def _causes(scene: Scene, samples: Samples) -> tuple[list[str], notes.SampleInfo | None]:
     """And the samples that they name."""
     wasted = waste.causes(scene)
     if loading := needs.of_loading(scene):
-        return [loading, *wasted], ()
+        return [loading, *wasted], None
     if building := needs.of_building_a_model(scene):
-        return [building, *wasted], ()
+        return [building, *wasted], None
     evaluating = None if wasted else evaluation.cause(scene)
     if not evaluating and (hopeless := needs.of_a_model_that_never_fits(scene)):
-        return [hopeless], ()
+        return [hopeless], None
     if wasted:
-        return wasted, ()
+        return wasted, None
     if scene.stepping is None and (outsized := samples.outsized_batch(scene.call.frames)):
-        return [outsized.text, *filter(None, [evaluating])], outsized.samples
+        return [outsized.text, *filter(None, [evaluating])], outsized.info
     found = (
         needs.of_the_optimizers_step(scene)
         or demand.of_one_huge_request(scene)
@@ -52,7 +51,7 @@ def _causes(scene: Scene, samples: Samples) -> tuple[list[str], tuple[Any, ...]]
         or needs.of_weights_that_leave_no_room(scene)
         or demand.of_the_batch(scene)
     )
-    return [found or "No one cause stands out."], ()
+    return [found or "No one cause stands out."], None
 
 
 def _about_expandable_segments(scene: Scene) -> list[str]:

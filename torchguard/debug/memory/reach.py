@@ -3,24 +3,20 @@
 from __future__ import annotations
 
 import collections
-import gc
 import itertools
-import types
 from typing import Any, Iterable, NamedTuple
 
 from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from ...runtime import internals, variables
-from ...runtime.batches import Attribute, Path
+from ...runtime import internals
+from ...runtime.objects import Found, Path, Walk, is_a, items_of
 from ...runtime.stack import Site
 
 _MOST_VISITS = 250_000
 _LONG = 1000  # items. Such a container is opened only if its last item holds a tensor on a GPU: it may be a dataset
 _MOST_VISITS_TO_PROBE = 200
-_DEAD_ENDS = (type, types.ModuleType, types.FrameType, types.TracebackType, types.CodeType)
-_SEQUENCES = (list, tuple, collections.deque, set, frozenset)
 
 
 class Root(NamedTuple):
@@ -39,85 +35,47 @@ class Reached(NamedTuple):
 
 
 class Reach:
-    """Breadth first, so each object is found under its shortest name. It runs none of their code."""
+    """Each object is found under its shortest name."""
 
-    def __init__(self, starts: Iterable[Reached], seen: set[int], most_visits: int = _MOST_VISITS) -> None:
+    def __init__(self, starts: Iterable[Reached], opened: dict[int, Any]) -> None:
         self.tensors: list[Reached] = []  # a tensor is here once for each of its holders
-        self.modules: list[Module] = []
-        self.optimizers: list[Optimizer] = []
         self.errors: list[Reached] = []
-        self._seen = seen
-        self._waiting = collections.deque(starts)
-        for _ in range(most_visits):
-            if not self._waiting:
-                break
-            self._visit(self._waiting.popleft())
-        self.is_complete = not self._waiting
+        self._roots: dict[int, Root] = {}  # by the module's id
+        modules, optimizers = {}, {}
+        walk = Walk((Found((root, *path), value) for root, path, value in starts), _opens, _MOST_VISITS, opened=opened)
+        for found in walk:
+            value = found.value
+            if is_a(value, Tensor) and not internals.tensors.is_fake(value):
+                self.tensors.append(self._named(found))
+            elif is_a(value, BaseException):
+                self.errors.append(self._named(found))
+            elif is_a(value, Optimizer) and id(value) not in opened:
+                optimizers[id(value)] = value
+            elif is_a(value, Module) and id(value) not in opened:
+                modules[id(value)] = value
+        self.modules: list[Module] = list(modules.values())
+        self.optimizers: list[Optimizer] = list(optimizers.values())
+        self.is_complete = walk.is_complete
 
-    def _visit(self, reached: Reached) -> None:
-        root, path, value = reached
-        kind = type(value)
-        if issubclass(kind, Tensor):
-            self.tensors += [] if internals.tensors.is_fake(value) else [reached]
-            return
-        if id(value) in self._seen or issubclass(kind, _DEAD_ENDS):
-            return
-        self._seen.add(id(value))
-        if issubclass(kind, BaseException):
-            self.errors.append(reached)
-            return
-        if issubclass(kind, Optimizer):
-            self.optimizers.append(value)
-        if issubclass(kind, Module) and internals.modules.is_initialized(value):
-            self.modules.append(value)
-            root, path, steps = Root("", module=value), (), _steps_from_module(value)
-        else:
-            steps = _steps_from(value)
-        self._waiting += (Reached(root, (*path, *step), item) for step, item in steps if gc.is_tracked(item))
+    def _named(self, found: Found) -> Reached:
+        holder = found.holder
+        while holder is not None and not is_a(holder.value, Module):
+            holder = holder.holder
+        if holder is None:
+            return Reached(found.path[0], found.path[1:], found.value)
+        root = self._roots.setdefault(id(holder.value), Root("", module=holder.value))
+        return Reached(root, found.path[len(holder.path) :], found.value)
 
 
-Steps = Iterable["tuple[Path, Any]"]
-
-
-def _steps_from_module(module: Module) -> Steps:
-    yield from (((), child) for child in list(internals.modules.children_of(module).values()))
-    for name, value in list(variables.attributes_of(module).items()):
-        is_empty = type(value) in (dict, collections.OrderedDict, set) and not value  # as its many tables of hooks are
-        if not is_empty and name not in internals.modules.REGISTRIES:
-            yield (Attribute(name),), value
-
-
-def _steps_from(value: Any) -> Steps:
-    kind = type(value)
-    if issubclass(kind, dict):
-        items = list(dict.items(value))
-        keyed = (((key if type(key) in (int, str) else ...,), item) for key, item in items)
-        return keyed if len(items) < _LONG or _holds_gpu_memory(items[-1][1]) else ()
-    if sequence := next((base for base in _SEQUENCES if issubclass(kind, base)), None):
-        members = list(sequence.__iter__(value))
-        numbered = (((at,), item) for at, item in enumerate(members))
-        return numbered if len(members) < _LONG or _holds_gpu_memory(members[-1]) else ()
-    if kind is types.FunctionType:  # and not its globals, which lead everywhere
-        names, cells = value.__code__.co_freevars, value.__closure__ or ()
-        return (
-            ((Attribute(f"<{name}>"),), item) for name, cell in zip(names, cells) for item in gc.get_referents(cell)
-        )
-    own = variables.attributes_of(value)
-    if type.__subclasscheck__(collections.UserDict, kind):
-        return [((), own.get("data"))]
-    named = (((Attribute(name),), item) for name, item in list(own.items()) if type(name) is str)
-    unnamed = (((), item) for item in gc.get_referents(value) if item is not own)  # slots, and a method's object
-    return itertools.chain(named, unnamed)
+def _opens(found: Found) -> bool:
+    if is_a(found.value, (type, BaseException)):
+        return False
+    last = collections.deque(itertools.islice(items_of(found.value) or (), _LONG - 1, None), maxlen=1)
+    return not last or _holds_gpu_memory(last[0][1])
 
 
 def _holds_gpu_memory(item: Any) -> bool:
-    waiting = [item]
-    for value in itertools.islice(waiting, _MOST_VISITS_TO_PROBE):
-        if issubclass(type(value), Tensor):
-            if value.is_cuda:
-                return True
-        elif issubclass(type(value), Module):
-            return True
-        elif not issubclass(type(value), (*_DEAD_ENDS, types.FunctionType)):
-            waiting += gc.get_referents(value)[:_MOST_VISITS_TO_PROBE]
-    return False
+    walk = Walk(
+        [Found((), item)], lambda found: not callable(found.value), _MOST_VISITS_TO_PROBE, _MOST_VISITS_TO_PROBE
+    )
+    return any(is_a(found.value, Module) or (is_a(found.value, Tensor) and found.value.is_cuda) for found in walk)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import sys
-from types import FrameType
 from typing import Iterator, NamedTuple, Sequence
 
 from ...explain import notes
 from ...explain.failed_call import FailedCall, places_in
-from ...runtime import stack, variables
-from ...runtime.batches import spelled
+from ...frames import variables_of
+from ...runtime import stack
+from ...runtime.objects import attributes_of, spelled
 from ...runtime.source import Place
 from .reach import Reached, Root
 
@@ -23,7 +23,7 @@ def live_variables(call: FailedCall) -> Iterator[Reached]:
         if not stack.is_standard(place.site.file):
             yield from _locals_at(place, is_in_forward=place.frame in in_forward)
     for module in list(sys.modules.values()):
-        namespace = variables.attributes_of(module)
+        namespace = attributes_of(module)
         name, file = namespace.get("__name__"), namespace.get("__file__")
         if name == "__main__" or (type(file) is str and stack.roles[file] == stack.USER):
             prefix = "" if name == "__main__" else f"{name}."
@@ -31,7 +31,7 @@ def live_variables(call: FailedCall) -> Iterator[Reached]:
 
 
 def _locals_at(place: Place, is_in_forward: bool = False) -> Iterator[Reached]:
-    for name, value in _public(place.frame.f_locals):
+    for name, value in _public(variables_of(place.frame)):
         yield Reached(Root(name, place.site, is_in_forward), (), value)
 
 
@@ -47,10 +47,6 @@ class EarlierError(NamedTuple):
     name: str | None  # by which it is kept. None for one that is being handled
     kind: str
     places: Sequence[Place]  # those whose frames only it keeps
-
-    @property
-    def frames(self) -> list[FrameType]:
-        return [place.frame for place in self.places]
 
     def variables(self) -> Iterator[Reached]:
         return (reached for place in self.places for reached in _locals_at(place))

@@ -10,7 +10,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from ...explain.failed_call import FailedCall
-from ...runtime import variables
+from ...runtime import objects
 from .account import Account
 from .shortage import Blocks, Shortage
 
@@ -38,7 +38,7 @@ class Scene:
         for frame in self.call.frames:
             if frame is self.call.backward_frame or frame in self.call.forward_frames[-1:]:
                 return None
-            owner = variables.named(frame, "self") if frame.f_code.co_name == "step" else None
+            owner = objects.named(frame, "self") if frame.f_code.co_name == "step" else None
             if issubclass(type(owner), Optimizer):
                 return owner
         return None

@@ -7,7 +7,7 @@ from typing import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from ...runtime import internals, variables
+from ...runtime import internals, objects
 from ...state.faults import unless_it_fails
 from .shortage import Blocks
 
@@ -19,7 +19,7 @@ def plain_parts(tensor: Tensor) -> Iterator[Tensor]:
     if not internals.tensors.is_a_wrapper(tensor):
         yield from internals.tensors.parts_of_sparse(tensor) if str(tensor.layout) in _SPARSE else [tensor]
     elif not internals.tensors.is_fake(tensor):
-        inner = [internals.tensors.beneath(tensor), *variables.attributes_of(tensor).values()]
+        inner = [internals.tensors.beneath(tensor), *objects.attributes_of(tensor).values()]
         for part in {id(part): part for part in inner if issubclass(type(part), Tensor)}.values():
             yield from () if part is tensor else plain_parts(part)
 

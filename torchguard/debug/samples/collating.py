@@ -11,18 +11,17 @@ from typing import Any, Dict, NamedTuple, Sequence
 
 import torch
 
-from ...explain import notes
 from ...explain.text import compose, dtype_name, listing
 from ...runtime import internals
-from ...runtime.batches import Path, spelled
 from ...runtime.internals.loaders import Collation
+from ...runtime.objects import Found, Path, Walk, items_of, spelled
 from ...state.faults import unless_it_fails
 from . import naming
 from .blame import samples_of
+from .collators import keeps_the_order
 from .loading import below_subsets, underlying
 from .memory import plain_copy
 from .parts import copy_of, own_name
-from .passes import is_in_torchs_order
 from .reloading import Loads, in_bounded_time, spread_over
 
 HEADLINE = "this batch could not be collated"
@@ -45,7 +44,7 @@ class Verdict(NamedTuple):
 
 
 def about(collation: Collation, error: BaseException) -> Verdict | None:
-    if notes.has_said(error, HEADLINE):
+    if not collation.facts.makes_batches:
         return None
     owners = (collation.facts.dataset, collation.facts.collate)
     return in_bounded_time(owners, lambda loads: _Inquiry(collation, error, loads).verdict())
@@ -64,7 +63,10 @@ class _Inquiry:
         if self._facts.is_map_style and self._asked is not None:
             indices = samples_of(self._asked, self._facts)[0]
             # The collate function may have sorted the list, and changed the samples.
-            samples = self._samples if self._samples and is_in_torchs_order(self._facts) else self._load(indices)
+            is_in_order = internals.loaders.is_torchs_collate(self._facts.collate) and keeps_the_order(
+                self._facts.dataset
+            )
+            samples = self._samples if self._samples and is_in_order else self._load(indices)
             if samples:
                 self._samples, self._indices = samples, indices
             if all(type(index) is int for index in indices):
@@ -146,10 +148,15 @@ def _part(path: Path) -> str:
     return f"sample{spelled(steps)}" if steps else "the sample"
 
 
+def _has_parts(found: Found) -> bool:
+    if isinstance(found.value, (list, tuple)):
+        return not all(isinstance(item, numbers.Number) for item in found.value)
+    return isinstance(found.value, Mapping) and items_of(found.value) is not None
+
+
 def _form_of(sample: Any, with_dtypes: bool) -> Form:
     form: Form = {}
-    waiting: list[tuple[Path, Any]] = [((), sample)]
-    for path, value in itertools.islice(waiting, _MOST_PARTS):
+    for path, value, _, _ in Walk([Found((), sample)], _has_parts, _MOST_PARTS, _MOST_PARTS, with_plain_values=True):
         if isinstance(value, torch.Tensor) or type(value).__name__ in ("ndarray", "memmap"):
             form[path] = f"is {dtype_name(value)}{list(value.shape)}" if with_dtypes else f"is {list(value.shape)}"
             form[(*path, _Aspect("rank"))] = f"has rank {len(value.shape)}"
@@ -157,11 +164,8 @@ def _form_of(sample: Any, with_dtypes: bool) -> Form:
                 form[(*path, _Aspect("rank"), _Aspect(dim))] = f"has size {size} in dimension {dim}"
         elif isinstance(value, Mapping):
             form[path] = "is a mapping"
-            waiting += [((*path, key), item) for key, item in value.items()]
         elif isinstance(value, (list, tuple)):
             form[path] = f"has {len(value):,} {'item' if len(value) == 1 else 'items'}"
-            is_a_sequence = all(isinstance(item, numbers.Number) for item in value)
-            waiting += [] if is_a_sequence else [((*path, at), item) for at, item in enumerate(value)]
         else:
             kind = "number" if isinstance(value, numbers.Number) else type(value).__name__
             form[path] = "is None" if value is None else f"is a {kind}"

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...errors import InvalidInputError
 from ...runtime import randomness
-from ...runtime.batches import Path
 from ...runtime.internals.loaders import LoaderFacts
+from ...runtime.objects import Path
 from ...runtime.tensors import Shape, unravel
 from ...state.faults import unless_it_fails
 from .failure import BadValues, name_of
@@ -29,7 +29,7 @@ class Sighting(NamedTuple):
     length: int = 0
     bad_values: int = 0  # how many it puts into the field
     run_at_an_end: int = 0  # their number, if they are all there, as padding is
-    graph: tuple[Tensor, int] | None = None  # its edges, and its count of nodes
+    in_batch: bool = False  # the path and the position are those in the batch, since the sample's are not known
     row: Tensor | None = None  # what it puts into the field
     shape: Shape = ()  # of the field, in a batch of this sample alone
 
@@ -38,7 +38,7 @@ def first_position(marked: Tensor) -> Shape:
     return unravel(int(torch.nonzero(marked.reshape(-1), as_tuple=True)[0][0]), marked.shape)
 
 
-def _end_run(marked: Tensor) -> int:
+def end_run(marked: Tensor) -> int:
     flat, count = marked.reshape(-1), int(marked.sum())
     is_a_sequence = len(flat) == max(marked.shape, default=0) > count > 0
     return count if is_a_sequence and (flat[:count].all() or flat[-count:].all()) else 0
@@ -118,7 +118,7 @@ class HoldsTheValue(_OfOneSample):
             after = unless_it_fails(lambda: self._count_once_mended(sample, part, where))  # noqa: B023
             if not isinstance(after, Exception) and after < before:
                 count = min(before - after, int(where.sum()))  # a collate function may repeat a sample that is alone
-                return Sighting(part.path, first_position(where), bad_values=count, run_at_an_end=_end_run(where))
+                return Sighting(part.path, first_position(where), bad_values=count, run_at_an_end=end_run(where))
         return None
 
     def _count_once_mended(self, sample: Any, part: Part, where: Tensor) -> int:
@@ -147,7 +147,7 @@ class GetsPadded(_OfOneSample):
         own = (part.values for part in parts_of(sample) if part.values.numel() > 1)
         if any(self._bad.found_in(values).any() for values in own):
             return None
-        padded = (part for part in parts_of(self.collated(sample)) if _end_run(self._bad.found_in(part.values)))
+        padded = (part for part in parts_of(self.collated(sample)) if end_run(self._bad.found_in(part.values)))
         return next((Sighting(part.path) for part in padded), None)
 
 
@@ -169,25 +169,12 @@ class Extent(_OfOneSample):
         return None if field is None else Sighting(self._path or (), shape=tuple(field.shape))
 
 
-class Graph(_OfOneSample):
+class StrayEdge(_OfOneSample):
+    """One that lies past the graph's own nodes. A batch renumbers them, so its value there is another."""
+
     def examine(self, sample: Any) -> Sighting | None:
         edges, nodes = self.field(sample), getattr(sample, "num_nodes", None)
         if edges is None or not isinstance(nodes, int):
             return None
-        return Sighting(self._path or (), graph=(edges.cpu().clone(), nodes))
-
-
-def past_their_own_nodes(field: Tensor, graphs: Sequence[Any], bad: BadValues) -> list[Sighting | None]:
-    """A batch of graphs renumbers their nodes. Each graph's edges have to be found in it, moved by just that much."""
-    if not all(isinstance(sighting, Sighting) and sighting.graph for sighting in graphs):
-        return []
-    found, start, offset = [], 0, 0
-    for sighting in graphs:
-        edges, nodes = sighting.graph
-        block = field[..., start : start + edges.size(-1)]
-        if block.shape != edges.shape or not torch.equal(block.long(), edges.long() + offset):
-            return []
-        is_bad = bad.found_in(block)
-        found.append(sighting._replace(position=first_position(is_bad), graph=None) if is_bad.any() else None)
-        start, offset = start + edges.size(-1), offset + nodes
-    return found if offset == bad.high + 1 else []
+        is_stray = (edges < 0) | (edges >= nodes)
+        return Sighting(self._path or (), first_position(is_stray)) if is_stray.any() else None

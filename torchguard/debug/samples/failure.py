@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...explain.finding import Finding
 from ...explain.kinds import Kind
-from ...runtime.batches import Path
+from ...runtime.objects import Path
 from ...runtime.tensors import compact, ravel, widened
 
 _LARGEST_SEARCH = 1 << 26  # elements
@@ -44,6 +44,14 @@ class BadValues(NamedTuple):
         is_bad |= values > self.high if self.high < math.inf else False
         return is_bad if self.ignore is None else is_bad & (values != self.ignore)
 
+    def is_violated_by(self, tensor: Tensor) -> bool:
+        """The usual answer takes two ops."""
+        if not tensor.numel():
+            return False
+        if not tensor.is_floating_point() and self.low <= tensor.min().item() and tensor.max().item() <= self.high:
+            return False
+        return bool(self.out_of_range(tensor).any())
+
     def found_in(self, tensor: Tensor) -> Tensor:
         is_bad = self.out_of_range(tensor)
         if self.only is None or not is_bad.any():
@@ -72,6 +80,10 @@ class Failure(NamedTuple):
         """Such as positions, or the targets of a contrastive loss."""
         flat = self.values.reshape(-1)
         return self.may_be_positions or (len(flat) > 2 and bool((flat[1:] - flat[:-1] == 1).all()))
+
+    def copied(self) -> Failure:
+        """To be kept, since its values may be the program's own tensor."""
+        return self._replace(values=self.values.clone())
 
     def is_named_for_it(self, path: Path) -> bool:
         name = name_of(path)

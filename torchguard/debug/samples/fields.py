@@ -41,6 +41,8 @@ class FieldFinder:
             is_a_mask = field.dtype == torch.bool and not self._failure.marks_whole_rows
             if field.values is None or field.dtype.is_complex or is_a_mask:
                 continue
+            if self._failure.marked is None and not self._failure.bad.is_violated_by(field.values):
+                continue
             alignment = align(self._failure, field.values, masks)
             if alignment is None:
                 continue
@@ -99,19 +101,20 @@ class FieldFinder:
         is_usual = sum(bool(bad.out_of_range(values).any()) for values in controls) > _MOST_OTHER_STRAYS
         if is_usual or any(bad.found_in(values).any() for values in controls):
             return True
-        return any(bad.out_of_range(values).any() for values in self._passed_values(batch, field))
+        return any(bad.is_violated_by(values) for values in self._passed_values(batch, field))
 
     def _has_been_out_of_range(self, batch: Batch, field: Field) -> bool:
         is_now = field.values is not None and bool(self._failure.bad.out_of_range(field.values).any())
         return is_now or self._has_passed_before(batch, field)
 
-    def _passed_values(self, batch: Batch, field: Field) -> Iterator[Tensor]:
+    def _passed_values(self, batch: Batch, field: Field) -> list[Tensor]:
+        """Joined, so that a question about them is one op."""
         loader_pass = batch.loader_pass
-        for earlier in self._batches:
-            is_before = earlier.loader_pass is loader_pass and earlier.number < batch.number
-            for other in earlier.fields if is_before and earlier.number not in loader_pass.refused else ():
-                if other.path == field.path and other.values is not None:
-                    yield other.values
+        before = (each for each in self._batches if each.loader_pass is loader_pass and each.number < batch.number)
+        alike = (other for each in before if each.number not in loader_pass.refused for other in each.fields)
+        copies = [other.values for other in alike if other.path == field.path and other.values is not None]
+        is_even = len({(values.shape[1:], values.dtype) for values in copies}) == 1 and all(map(Tensor.dim, copies))
+        return [torch.cat(copies)] if is_even else copies
 
     def _control_values(self, batch: Batch, field: Field) -> list[Tensor]:
         same = (other for other in self.controls.get(batch, ()) if other.path == field.path)
@@ -172,7 +175,7 @@ class FieldFinder:
         # Of equal batches, the first would have failed first.
         first = min(sources, key=lambda source: (source.batch.number in latest.refused, source.batch.number))
         readings = {tuple(rows_of(source)) for source in sources if source.batch is first.batch}
-        return first if len(readings) == 1 or not latest.is_torchs_collate else None
+        return first if len(readings) == 1 or latest.collator is None else None
 
 
 def rows_of(source: Source) -> list[int]:
@@ -185,7 +188,7 @@ def rows_of(source: Source) -> list[int]:
 
 def _joined(batch: Batch, fields: Sequence[Field]) -> Iterator[Field]:
     """The tensors that the samples each have for themselves, as a detector's do, one after the other."""
-    if batch.loader_pass.is_torchs_collate:
+    if batch.loader_pass.collator is not None:
         return
     groups = collections.defaultdict(list)
     for field in fields:

@@ -3,27 +3,26 @@
 from __future__ import annotations
 
 import collections
+import ctypes
 from types import FrameType
-from typing import Iterable, Iterator, NamedTuple, Sequence
+from typing import Any, Iterable, NamedTuple, Sequence
 
-import torch
 from torch import Tensor
 
-from ...runtime import stack, tags
-from ...runtime.batches import contents_of
+from ...runtime import objects
 from ...runtime.tensors import holds_its_data
-from .memory import LARGEST_COPY, TAG, Batch, Field
+from .memory import LARGEST_COPY, Batch, Field, bytes_in, is_tagged, is_unchanged
 from .passes import Pass
 
-_MOST_TENSORS = 1000
 _LARGEST_SPAN = 8 * LARGEST_COPY
+_FIRST_BYTES = 64  # by which most tensors are told apart
+_MOST_OF_A_KIND = 16  # variables of one shape and dtype, each of which may have to be read from a GPU
 
 
 class _Variable(NamedTuple):
     distance: int  # from the failure: frames count for more than containers
-    address: int
-    values: Tensor | None
-    is_tagged: bool  # as the tensors of a batch are that were not copied
+    tensor: Tensor
+    values: Tensor | None  # on the host, if it is small
 
 
 class _Presence(NamedTuple):
@@ -34,71 +33,75 @@ class _Presence(NamedTuple):
     same_memory: int
 
 
-def batches_in_use(batches: Sequence[Batch], frames: Iterable[FrameType]) -> list[Batch]:
-    """Of each pass, those that the frames' variables hold most of, and nearest. The likeliest comes last."""
-    variables = _variables(frames, {field.shape for batch in batches for field in batch.fields})
-    found: dict[Pass, list[tuple[_Presence, Batch]]] = collections.defaultdict(list)
-    for batch in batches:
-        presence = _presence(batch, variables)
-        if presence.fields:
-            found[batch.loader_pass].append((presence, batch))
-    in_use: list[tuple[float, Batch]] = []
-    for candidates in found.values():
-        best = max(presence for presence, _ in candidates)
-        tied = [batch for presence, batch in candidates if presence == best]
-        if best.same_memory:  # an older one has been freed, and its memory used again
-            tied = tied[-1:]
-        in_use += [(best.nearness / best.fields, batch) for batch in tied]
-    return [batch for _, batch in sorted(in_use, key=lambda pair: pair[0])]
+class Variables:
+    """The tensors in the frames that may be fields of these batches. They are the program's, so keep this briefly."""
+
+    def __init__(self, batches: Sequence[Batch], frames: Iterable[FrameType]) -> None:
+        self._batches = batches
+        self._by_kind: dict[Any, dict[Any, list[_Variable]]] = {}  # by shape and dtype, then by bytes or by address
+        room = {(field.shape, field.dtype): _MOST_OF_A_KIND for batch in batches for field in batch.fields}
+        seen = set()
+        for depth, found in enumerate(objects.reach(frames, objects.is_a_container)):
+            for _, tensor, _, within in found:
+                if type(tensor) is Tensor and id(tensor) not in seen and holds_its_data(tensor):
+                    seen.add(id(tensor))
+                    if room.get(kind := (tensor.shape, tensor.dtype)):
+                        room[kind] -= 1
+                        self._add(kind, tensor, 10 * depth + within)
+
+    def _add(self, kind: Any, tensor: Tensor, distance: int) -> None:
+        values = _on_host(tensor.detach()) if bytes_in(tensor) <= LARGEST_COPY else None
+        keys = [] if values is None else [_bytes_of(values, _FIRST_BYTES)]
+        for key in [*keys, tensor.data_ptr()] if is_tagged(tensor) else keys:
+            self._by_kind.setdefault(kind, {}).setdefault(key, []).append(_Variable(distance, tensor, values))
+
+    def batches_in_use(self) -> list[Batch]:
+        """Of each pass, those that the variables hold most of, and nearest. The likeliest comes last."""
+        found: dict[Pass, list[tuple[_Presence, Batch]]] = collections.defaultdict(list)
+        for batch in self._batches if self._by_kind else ():
+            held = [(field, holder) for field in batch.fields if (holder := self._holder_of(field))]
+            if held:
+                nearness = -sum(holder.distance for _, holder in held)
+                same_memory = sum(holder.tensor.data_ptr() == field.address for field, holder in held)
+                found[batch.loader_pass].append((_Presence(len(held), nearness, same_memory), batch))
+        in_use: list[tuple[float, Batch]] = []
+        for candidates in found.values():
+            best = max(presence for presence, _ in candidates)
+            tied = [batch for presence, batch in candidates if presence == best]
+            if best.same_memory:  # an older one has been freed, and its memory used again
+                tied = tied[-1:]
+            in_use += [(best.nearness / best.fields, batch) for batch in tied]
+        return [batch for _, batch in sorted(in_use, key=lambda pair: pair[0])]
+
+    def fields_of(self, batch: Batch) -> list[Field]:
+        """Also with the values of those that were too large to copy, where the program has left them as they came."""
+        holders = ((field, self._holder_of(field) if field.values is None else None) for field in batch.fields)
+        return [
+            field._replace(values=holder.tensor.detach()) if holder and is_unchanged(field, holder.tensor) else field
+            for field, holder in holders
+        ]
+
+    def _holder_of(self, field: Field) -> _Variable | None:
+        """The nearest."""
+        alike, ours = self._by_kind.get((field.shape, field.dtype)), field.values
+        if not alike:
+            return None
+        for variable in alike.get(field.address if ours is None else _bytes_of(ours, _FIRST_BYTES), ()):
+            if ours is None or (variable.values is not None and _bytes_of(ours) == _bytes_of(variable.values)):
+                return variable
+        return None
 
 
-def _presence(batch: Batch, variables: dict[torch.Size, list[_Variable]]) -> _Presence:
-    fields = nearness = same_memory = 0
-    for field in batch.fields:
-        holders = [variable for variable in variables.get(field.shape, ()) if _holds(variable, field)]
-        if holders:
-            nearest = min(holders, key=lambda variable: variable.distance)
-            fields, nearness = fields + 1, nearness - nearest.distance
-            same_memory += nearest.address == field.address
-    return _Presence(fields, nearness, same_memory)
-
-
-def _holds(variable: _Variable, field: Field) -> bool:
-    ours, theirs = field.values, variable.values
-    if ours is None or theirs is None or ours.dtype != theirs.dtype:
-        return ours is None and variable.is_tagged and variable.address == field.address
-    return bool(((ours == theirs) | ((ours != ours) & (theirs != theirs))).all())
-
-
-def _variables(frames: Iterable[FrameType], shapes: set[torch.Size]) -> dict[torch.Size, list[_Variable]]:
-    nearest: dict[int, tuple[int, Tensor]] = {}
-    for distance, tensor in _tensors_in(frames):
-        if holds_its_data(tensor) and tensor.shape in shapes and len(nearest) < _MOST_TENSORS:
-            nearest[id(tensor)] = min(distance, nearest.get(id(tensor), (distance,))[0]), tensor
-    by_shape = collections.defaultdict(list)
-    for distance, tensor in nearest.values():
-        is_small = tensor.numel() * tensor.element_size() <= LARGEST_COPY
-        values = (
-            _on_host(tensor.detach()) if is_small and tensor.element_size() != 2 else None
-        )  # old torch lacks half's ==
-        is_tagged = tags.CAN_TAG and hasattr(tensor.untyped_storage(), TAG)
-        by_shape[tensor.shape].append(_Variable(distance, tensor.data_ptr(), values, is_tagged))
-    return by_shape
+def _bytes_of(contiguous: Tensor, most: int = LARGEST_COPY) -> bytes:
+    """Comparing these is several times as quick as any op, and NaN equals NaN."""
+    return ctypes.string_at(contiguous.data_ptr(), min(most, bytes_in(contiguous)))
 
 
 def _on_host(tensor: Tensor) -> Tensor | None:
-    """With its gaps, since closing them would take memory on a GPU that may have none left."""
+    """It comes with its gaps, since closing them would take memory on a GPU that may have none left."""
     if tensor.is_contiguous() or tensor.device.type == "cpu":
-        return tensor.cpu()
+        return tensor.cpu().contiguous()
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
     if span * tensor.element_size() > _LARGEST_SPAN:
         return None
-    return tensor.as_strided([span], [1]).cpu().as_strided(tensor.shape, tensor.stride())
-
-
-def _tensors_in(frames: Iterable[FrameType]) -> Iterator[tuple[int, Tensor]]:
-    programs = (frame for frame in frames if not stack.is_plumbing(frame.f_code.co_filename))
-    for depth, frame in enumerate(programs):
-        for name, value in list(frame.f_locals.items()):
-            if not (isinstance(name, str) and name.startswith("__")):
-                yield from ((10 * depth + len(path), tensor) for path, tensor in contents_of(value).tensors)
+    return tensor.as_strided([span], [1]).cpu().as_strided(tensor.shape, tensor.stride()).contiguous()

@@ -1,26 +1,37 @@
-"""Naming the sample whose loading has failed."""
+"""The index of a sample in the dataset below any Subsets, read without running the dataset's code."""
 
 from __future__ import annotations
 
-import traceback
 from types import FrameType
 from typing import Any, Collection, Sequence
 
+from torch import Tensor
 from torch.utils.data import Subset
 
-from ...errors import InvalidInputError, NonFiniteError
-from ...explain import notes
-from ...state.faults import is_interruption, unless_it_fails
+from ...frames import variables_of
+from ...runtime.objects import attribute, is_a
+from ...state.faults import unless_it_fails
+
+
+def is_an_array(value: Any) -> bool:
+    """Or one of numpy's numbers."""
+    return type(value) is Tensor or (type(type(value)) is type and type(value).__module__ == "numpy")
+
+
+def _is_a_subset(dataset: Any) -> bool:
+    indices = attribute(dataset, "indices") if is_a(dataset, Subset) else None
+    return type(indices) in (list, tuple, range) or is_an_array(indices)
 
 
 def below_subsets(dataset: Any) -> Any:
-    return below_subsets(dataset.dataset) if isinstance(dataset, Subset) else dataset
+    return below_subsets(attribute(dataset, "dataset")) if _is_a_subset(dataset) else dataset
 
 
 def underlying(dataset: Any, index: Any) -> Any:
-    """The index in the dataset below any Subsets."""
-    index = index.item() if hasattr(index, "item") else index
-    return underlying(dataset.dataset, dataset.indices[index]) if isinstance(dataset, Subset) else index
+    index = index.item() if is_an_array(index) else index
+    if not _is_a_subset(dataset):
+        return index
+    return underlying(attribute(dataset, "dataset"), attribute(dataset, "indices")[index])
 
 
 def in_order(samples: Collection[Any]) -> tuple[Any, ...]:
@@ -36,25 +47,11 @@ def being_loaded(frames: Sequence[FrameType], dataset: Any) -> list[Any]:
         code = frame.f_code
         if code.co_name != "__getitem__" or code.co_argcount < 2:
             continue
-        self_name, index_name = code.co_varnames[:2]
-        if frame.f_locals.get(self_name) is dataset:
+        own, (self_name, index_name) = variables_of(frame), code.co_varnames[:2]
+        if own.get(self_name) is dataset:
             # `__getitem__` may have changed its argument, so torch's own loop variable counts where it can be read.
-            outer = caller.f_locals
-            asked = outer.get("idx", outer.get("possibly_batched_index", frame.f_locals.get(index_name)))
-            return [] if _is_several(asked) else [underlying(outer.get("self"), asked)]
+            outer = variables_of(caller)
+            asked: Any = outer.get("idx", outer.get("possibly_batched_index", own.get(index_name)))
+            is_several = is_a(asked, (list, slice)) or (is_an_array(asked) and asked.ndim > 0)
+            return [] if is_several else [underlying(outer.get("self"), asked)]
     return []
-
-
-def _is_several(asked: Any) -> bool:
-    return isinstance(asked, (list, slice)) or getattr(asked, "ndim", 0) > 0
-
-
-def name_the_index(error: Exception, dataset: Any) -> None:
-    """At once, and not when the program ends, because a worker's error reaches the program only as text."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    for index in () if is_interruption(error) else being_loaded(frames, dataset):
-        notes.add_note(error, f"{notes.PREFIX}this happened in dataset[{index!r}], while it was being loaded.")
-        if isinstance(error, (InvalidInputError, NonFiniteError)):
-            error.samples = (index,)
-        else:
-            notes.name_samples(error, [index])

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 import copy
+import functools
 import threading
 import weakref
 from dataclasses import dataclass
@@ -15,15 +16,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...runtime import internals, tags
-from ...runtime.batches import Path, contents_of, names_in
+from ...runtime import internals
+from ...runtime.batches import contents_of, names_in
+from ...runtime.installed import BUILD
+from ...runtime.objects import Path, items_of
 from ...runtime.tensors import holds_its_data, is_dense
+from .loading import is_an_array
 from .passes import Pass
 
 MOST_BATCHES = 64  # a trainer may gather this many for one step, and a host that does not wait runs ahead too
 LARGEST_COPY = 128 << 10  # bytes
 MOST_FIELDS = 64
-TAG = "_torchguard_batch"
+_TAG = "_torchguard_batch"  # on a storage: a weak reference to the tensor would break `swap_tensors`
+_CAN_TAG = BUILD.release >= (2, 4)  # earlier, each call makes a new Python object for the storage
+_PROBES = 256
 _MOST_BYTES = 16 << 20
 _MOST_INDICES_IN_AN_ARRAY = 1 << 13  # a list has cost the loader more than it costs us, but an array has not
 
@@ -35,11 +41,13 @@ class Field(NamedTuple):
     values: Tensor | None  # a copy, if it is small and on the host
     address: int = 0  # of the original
     is_on_host: bool = True
+    as_it_came: tuple[int, Tensor] | None = None  # of a large one: its version, and some of its values
+    slices: tuple[int, ...] | None = None  # in a batch of graphs: where each starts, and the end. Empty if unknown
 
     @property
     def size(self) -> int:
         """In bytes."""
-        return self.shape.numel() * torch.empty(0, dtype=self.dtype).element_size()
+        return self.shape.numel() * _element_size(self.dtype)
 
 
 @dataclass(eq=False, repr=False)
@@ -94,15 +102,15 @@ class BatchMemory:
         indices = loader_pass.pending.pop(threading.get_ident() if awaited is None else awaited, None)
         if awaited is not None and internals.loaders.number_awaited(iterator) != awaited + 1:
             indices = None  # another thread took a batch meanwhile, and it may have been that one
-        fields, is_complete = _fields_of(data)
+        fields, is_complete = _fields_of(data, loader_pass)
         batch = Batch(
             number=internals.loaders.batches_delivered(iterator),
             indices=indices,
             fields=fields,
             is_complete=is_complete,
-            names=names_in(data) if loader_pass.is_torchs_collate else None,
+            names=names_in(data) if loader_pass.collator else None,
             loader_pass=loader_pass,
-            copied_bytes=sum(_bytes_of(field.values) for field in fields if field.values is not None),
+            copied_bytes=sum(bytes_in(field.values) for field in fields if field.values is not None),
         )
         with self._lock:
             self._recent.append(batch)
@@ -137,21 +145,23 @@ def _count_in_array(indices: Any) -> int:
         return len(indices)
     if kind is Tensor:
         return int(indices.numel()) if holds_its_data(indices) and indices.device.type == "cpu" else 0
-    return int(getattr(indices, "size", 0)) if type(kind) is type and kind.__module__ == "numpy" else 0
+    return int(getattr(indices, "size", 0)) if is_an_array(indices) else 0
 
 
 def _unpacked(array: Any) -> Any:
     return list(array) if type(array) is range else array.tolist()
 
 
-def _fields_of(data: Any) -> tuple[list[Field], bool]:
+def _fields_of(data: Any, loader_pass: Pass) -> tuple[list[Field], bool]:
     """And whether they are all that the batch holds."""
     if internals.modes.is_jit_tracing():
         return [], False
     contents = contents_of(data)
     with internals.modes.unobserved():
         readable = [(path, tensor) for path, tensor in contents.tensors if can_be_read(tensor)]
-        fields = [_field_of(path, tensor) for path, tensor in readable[:MOST_FIELDS]]
+        fields = [_field_of(path, tensor, loader_pass.has_a_row_for_each) for path, tensor in readable[:MOST_FIELDS]]
+        if loader_pass.collator is not None and loader_pass.collator.joins_graphs:
+            fields = [field._replace(slices=_slices_at(data, field.path)) for field in fields]
     return fields, contents.is_complete and len(fields) == len(contents.tensors)
 
 
@@ -159,16 +169,47 @@ def can_be_read(tensor: Tensor) -> bool:
     return holds_its_data(tensor) or (is_dense(tensor) and not tensor.numel())
 
 
-def _field_of(path: Path, original: Tensor) -> Field:
+def _field_of(path: Path, original: Tensor, has_rows: bool) -> Field:
     tensor = original.detach() if original.requires_grad else original
     is_on_host = tensor.device.type == "cpu"
-    # A copy holds no shared or pinned memory, and cannot change.
-    values = tensor.clone() if is_on_host and _bytes_of(tensor) <= LARGEST_COPY else None
-    if values is None and tags.CAN_TAG:  # its address alone may be that of another tensor later
-        setattr(tensor.untyped_storage(), TAG, True)
     address = tensor.data_ptr() if is_on_host or tensor.is_cuda else 0
-    return Field(path, tensor.shape, tensor.dtype, values, address, is_on_host)
+    if is_on_host and bytes_in(tensor) <= LARGEST_COPY:  # a copy holds no shared or pinned memory, and cannot change
+        return Field(path, tensor.shape, tensor.dtype, tensor.clone(memory_format=torch.contiguous_format), address)
+    if _CAN_TAG:  # its address alone may be that of another tensor later
+        setattr(tensor.untyped_storage(), _TAG, True)
+    as_it_came = _state_of(tensor) if _CAN_TAG and has_rows and is_on_host else None
+    return Field(path, tensor.shape, tensor.dtype, None, address, is_on_host, as_it_came)
 
 
-def _bytes_of(tensor: Tensor) -> int:
+def _state_of(tensor: Tensor) -> tuple[int, Tensor] | None:
+    """A write through numpy or `.data` leaves the version as it is."""
+    version = internals.tensors.version_of(tensor)
+    if version is None or not tensor.is_contiguous():
+        return None
+    step = tensor.numel() // _PROBES - 1 | 1  # odd, so as not to stay in one column
+    return version, tensor.as_strided([_PROBES], [step]).clone().view(torch.uint8)
+
+
+def is_tagged(tensor: Tensor) -> bool:
+    return _CAN_TAG and hasattr(tensor.untyped_storage(), _TAG)
+
+
+def is_unchanged(field: Field, original: Tensor) -> bool:
+    then, now = field.as_it_came, field.as_it_came and _state_of(original)
+    return then is not None and now is not None and then[0] == now[0] and torch.equal(then[1], now[1])
+
+
+def _slices_at(part: Any, path: Path) -> tuple[int, ...] | None:
+    if internals.geometric.is_a_graph(part):
+        slices = internals.geometric.slices_of(part, path)
+        return tuple(slices.tolist()) if type(slices) is Tensor and slices.device.type == "cpu" else ()
+    return _slices_at(dict(items_of(part) or ()).get(path[0]), path[1:]) if path else None
+
+
+@functools.lru_cache(maxsize=None)
+def _element_size(dtype: torch.dtype) -> int:
+    return torch.empty(0, dtype=dtype).element_size()
+
+
+def bytes_in(tensor: Tensor) -> int:
     return tensor.numel() * tensor.element_size()

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import bisect
+import inspect
+from types import WrapperDescriptorType
 from typing import Any, Sequence
 
 from torch.utils.data import ConcatDataset
 
-from ...explain.text import Fact, listing
-from ...runtime.batches import literal, spelled
+from ...explain.notes import SampleInfo
+from ...explain.text import Fact, listing, shown, without_secrets
 from ...runtime.internals.loaders import LoaderFacts
+from ...runtime.objects import attribute, literal, spelled
 from ...runtime.tensors import unravel
 from ...state.faults import unless_it_fails
 from .blame import Blame, Culprit, name_of_row, samples_of
+from .collators import is_a_table
 from .fields import Source
 from .loading import below_subsets, underlying
 from .memory import Batch
@@ -20,38 +24,39 @@ from .memory import Batch
 _MOST_SAMPLES = 3
 _MOST_INDICES = 32
 _LONGEST_NAME = 200
+_STORED_LENGTHS = tuple(f"{kind}.__len__" for kind in ("Tensor", "TensorDataset", "ConcatDataset", "DatasetFolder"))
 
 
-def in_words(blame: Blame, dataset: Any = None, indices: Any = None) -> tuple[tuple[Any, ...], list[Fact]]:
-    """For `error.samples`, and for the message. The dataset and the indices are those of a batch being collated."""
+def in_words(blame: Blame, facts: LoaderFacts | None = None, indices: Any = None) -> SampleInfo:
+    """`indices` are those of a batch that is being collated."""
     batch, where, about_dataset = blame.batch, "the batch that was being collated", []
     if batch is not None:
         loader_pass, where = batch.loader_pass, f"batch {batch.number} of this pass"
-        facts = loader_pass.facts()
-        dataset = facts and facts.dataset
+        facts = facts or loader_pass.facts()
         indices = None if facts is None and loader_pass.is_a_subset else batch.indices  # which could not be translated
         about_dataset = [("dataset", loader_pass.dataset_class)]
+    dataset = None if facts is None else facts.dataset
     if dataset is not None:
         about_dataset = [("dataset", describe_dataset(dataset))]
     if blame.culprits and indices is not None:
-        shown = [_spelled(dataset, culprit) for culprit in blame.culprits[:_MOST_SAMPLES]]
+        named = [_spelled(dataset, culprit) for culprit in blame.culprits[:_MOST_SAMPLES]]
         more = [f"{len(blame.culprits) - _MOST_SAMPLES:,} more"] if blame.culprits[_MOST_SAMPLES:] else []
         samples = tuple(dict.fromkeys(underlying(dataset, culprit.index) for culprit in blame.culprits))
-        return samples, [("sample", f"{listing(shown + more)}, in {where}"), *about_dataset]
+        return SampleInfo(samples, [("sample", f"{listing(named + more)}, in {where}"), *about_dataset])
     if indices is None and batch is not None and blame.source is not None:
-        return (), [("batch", _place_in(batch, blame.source, where)), *about_dataset]
+        return SampleInfo(facts=[("batch", _place_in(batch, blame.source, where)), *about_dataset])
     if not blame.is_sure_of_batch:
         where = f"perhaps {where}, which a trainer may have fetched ahead"
     if indices is not None:
         where += f", with {all_of(dataset, indices)}"
-    return (), [("batch", f"{where}. {blame.doubt.value}".strip()), *about_dataset]
+    return SampleInfo(facts=[("batch", f"{where}. {blame.doubt.value}".strip()), *about_dataset])
 
 
 def one_earlier_batch(blame: Blame, batches: Sequence[Batch], count: int) -> list[Fact]:
     last = blame.batch
     for batch in batches if last is not None else ():
         if last is not None and batch.loader_pass is last.loader_pass and batch.number == last.number - count:
-            about_batch, *rest = in_words(blame._replace(batch=batch))[1]
+            about_batch, *rest = in_words(blame._replace(batch=batch)).facts
             why = f"it was made {count:,} backward {'pass' if count == 1 else 'passes'} before the last"
             return [about_batch, ("earlier", f"{why}. That is the batch, if each pass has taken one"), *rest]
     return []
@@ -72,36 +77,52 @@ def earlier_batches(blame: Blame, batches: Sequence[Batch], count: int) -> list[
     return [("earlier", text)]
 
 
-def describe_dataset(dataset: Any) -> str:
+def describe_dataset(dataset: Any, length: int | None = None) -> str:
     base = below_subsets(dataset)
-    text = class_and_length(base)
+    text = class_and_length(base, length)
     if base is dataset:
         return text
     return f"{text}. The indices are its own, and not those of the loader's {class_and_length(dataset)}"
 
 
-def class_and_length(dataset: Any) -> str:
-    length = unless_it_fails(lambda: len(dataset))
-    return type(dataset).__name__ + ("" if isinstance(length, Exception) else f" of {length:,} samples")
+def class_and_length(dataset: Any, length: int | None = None) -> str:
+    length = _length_of(dataset) if length is None else length
+    return type(dataset).__name__ + ("" if length is None else f" of {length:,} samples")
+
+
+def _length_of(dataset: Any) -> int | None:
+    """Only if asking runs none of the program's code."""
+    method = inspect.getattr_static(type(dataset), "__len__", None)
+    is_harmless = type(method) is WrapperDescriptorType or getattr(method, "__qualname__", "") in _STORED_LENGTHS
+    if below_subsets(dataset) is not dataset:
+        return len(attribute(dataset, "indices"))
+    length = unless_it_fails(lambda: len(dataset)) if is_harmless or is_a_table(dataset) else None
+    return length if isinstance(length, int) else None
 
 
 def _spelled(dataset: Any, culprit: Culprit) -> str:
     index, sighting = underlying(dataset, culprit.index), culprit.sighting
+    within = f"{spelled(sighting.path)}{list(sighting.position) or ''}"
     remarks = [f"length {sighting.length:,}"] if sighting.length else []
     remarks += name_in_words(sighting.name or file_of(below_subsets(dataset), index))
-    place = f"dataset[{index!r}]{spelled(sighting.path)}{list(sighting.position) or ''}"
+    remarks += [f"at batch{within}"] if sighting.in_batch else []
+    place = f"dataset[{shown(index)}]{'' if sighting.in_batch else within}"
     return f"{place} ({', '.join(remarks)})" if remarks else place
 
 
 def with_name(facts: LoaderFacts, number: Any, name: tuple[str, Any] | None) -> str:
     """`number` is an index in the dataset below any Subsets, or a position in an iterable one."""
     remarks = name_in_words(name or file_of(below_subsets(facts.dataset), number))
-    sample = f"dataset[{number!r}]" if facts.is_map_style else f"number {number}"
+    sample = f"dataset[{shown(number)}]" if facts.is_map_style else f"number {number}"
     return sample + "".join(f" ({remark})" for remark in remarks)
 
 
 def name_in_words(name: tuple[str, Any] | None) -> list[str]:
-    return [] if name is None else [f"{name[0]} {literal(name[1])[:_LONGEST_NAME]}"]
+    return [] if name is None else [f"{name[0]} {literal(_public(name[1]))[:_LONGEST_NAME]}"]
+
+
+def _public(name: Any) -> Any:
+    return without_secrets(name) if isinstance(name, str) else name
 
 
 def file_of(dataset: Any, index: Any) -> tuple[str, Any] | None:
@@ -117,9 +138,9 @@ def file_of(dataset: Any, index: Any) -> tuple[str, Any] | None:
 
 def all_of(dataset: Any, indices: Any) -> str:
     every: Sequence[Any] = indices if isinstance(indices, tuple) else [indices]
-    shown = ", ".join(repr(underlying(dataset, index)) for index in every[:_MOST_INDICES])
+    listed = ", ".join(shown(underlying(dataset, index)) for index in every[:_MOST_INDICES])
     more = f" and {len(every) - _MOST_INDICES:,} more" if every[_MOST_INDICES:] else ""
-    return f"the {'samples' if every[1:] else 'sample'} {shown}{more}"
+    return f"the {'samples' if every[1:] else 'sample'} {listed}{more}"
 
 
 def _place_in(batch: Batch, source: Source, where: str) -> str:
@@ -129,7 +150,9 @@ def _place_in(batch: Batch, source: Source, where: str) -> str:
     field = source.field
     position = unravel(int(source.bad_positions[0]), field.shape)
     place = f"batch{spelled(field.path)}{list(position) or ''}"
-    if not (batch.loader_pass.is_torchs_collate and batch.loader_pass.settings.makes_batches and position):
+    if not (
+        batch.loader_pass.collator and field.slices is None and batch.loader_pass.settings.makes_batches and position
+    ):
         return f"{place}, in {where}" if field.address else where  # one without an address was joined from several
     name = "".join(f" ({remark})" for remark in name_in_words(name_of_row(batch, position[0])))
     return f"row {position[0]}{name} of {where}, at {place}"

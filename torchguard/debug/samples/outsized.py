@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple, Sequence
+from typing import Callable, NamedTuple, Sequence
 
-from ...runtime.batches import Path, spelled
+from ...explain.notes import SampleInfo
+from ...runtime.internals.loaders import LoaderFacts
+from ...runtime.objects import Path, spelled
 from . import experiments, naming
-from .blame import facts_for_loading, samples_of
+from .blame import Culprit, lengths_by_mask, samples_of
 from .experiments import Sighting
 from .loading import below_subsets, underlying
 from .memory import Batch, Field
-from .reloading import in_bounded_time
+from .reloading import Loads
 
 _LARGER = 1.5  # times the largest of the earlier ones
 _LEAST_SHARE = 0.1  # of the batch's elements. A list of boxes may double without any effect
@@ -19,7 +21,8 @@ _LEAST_SHARE = 0.1  # of the batch's elements. A list of boxes may double withou
 
 class Outsized(NamedTuple):
     text: str
-    samples: tuple[Any, ...] = ()
+    info: SampleInfo
+    load_again: Callable[[Loads, LoaderFacts], SampleInfo | None] | None = None
 
 
 def among(batch: Batch, batches: Sequence[Batch]) -> Outsized | None:
@@ -49,21 +52,33 @@ def _explained(batch: Batch, field: Field, largest: Field, earlier: Sequence[Bat
     subject = f"In this batch, batch{spelled(field.path)}" if field.path else "This batch"
     text = f"{subject} is {list(field.shape)}, and {others} {list(largest.shape)}."
     advice = "Truncate or drop such samples, or put fewer of them in a batch."
-    facts = facts_for_loading(batch)
-    if facts is None or not field.is_on_host:  # loading it again would take memory on the GPU
-        return Outsized(f"{text} {_which_batch(batch)} {advice}")
-    indices, requests = samples_of(batch.indices, facts)
-    experiment = experiments.Extent(facts, field.path)
-    results = in_bounded_time((facts.dataset, facts.collate), lambda loads: loads(facts, experiment, requests)) or []
-    if len(results) == len(indices) and all(isinstance(result, Sighting) for result in results):
-        index, longest = max(zip(indices, results), key=lambda pair: math.prod(pair[1].shape))
-        if _accounts_for(longest, results, field):
-            number = underlying(facts.dataset, index)
-            sample = naming.with_name(facts, number, longest.name)
-            dataset = naming.class_and_length(below_subsets(facts.dataset))
-            text += f" The longest is {sample}, in the {dataset}, which alone makes it {list(longest.shape)}."
-            return Outsized(f"{text} {advice}", (number,))
-    return Outsized(f"{text} {_which_batch(batch)} {advice}")
+    measured = lengths_by_mask(batch, batch.fields, field.shape)
+    shapes = [each._replace(sighting=each.sighting._replace(shape=(1, each.sighting.length))) for each in measured]
+    if (facts := batch.loader_pass.facts()) is not None and (found := _longest(shapes, field, facts)):
+        return Outsized(f"{text} The longest is {found.facts[0][1]}. {advice}", found)
+
+    def load_again(loads: Loads, facts: LoaderFacts) -> SampleInfo | None:
+        indices, requests = samples_of(batch.indices, facts)
+        results = loads(facts, experiments.Extent(facts, field.path), requests)
+        is_whole = len(results) == len(indices) and all(isinstance(result, Sighting) for result in results)
+        return _longest([Culprit(*pair) for pair in zip(indices, results)], field, facts) if is_whole else None
+
+    can_load = batch.indices is not None and field.is_on_host  # or else that would take memory on the GPU
+    return Outsized(f"{text} {_which_batch(batch)} {advice}", SampleInfo(), load_again if can_load else None)
+
+
+def _longest(measured: Sequence[Culprit], field: Field, facts: LoaderFacts) -> SampleInfo | None:
+    index, longest = max(measured, key=lambda each: math.prod(each.sighting.shape), default=(None, None))
+    if longest is None or not _accounts_for(longest, [each.sighting for each in measured], field):
+        return None
+    number = underlying(facts.dataset, index)
+    sample, dataset = (
+        naming.with_name(facts, number, longest.name),
+        naming.class_and_length(below_subsets(facts.dataset)),
+    )
+    return SampleInfo(
+        (number,), [("longest", f"{sample}, in the {dataset}, which alone makes it {list(longest.shape)}")]
+    )
 
 
 def _which_batch(batch: Batch) -> str:

@@ -5,14 +5,16 @@ from __future__ import annotations
 import collections
 import copy
 import itertools
-from collections.abc import Mapping
-from typing import Any, Iterable, Iterator, NamedTuple
+from typing import Any, Iterator, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...runtime.batches import NAME_KEYS, Attribute, Path
+from ...runtime import internals
+from ...runtime.batches import NAME_KEYS
+from ...runtime.objects import Attribute, Found, Path, Walk, attributes_of, items_of
 from ...state.faults import unless_it_fails
+from .loading import is_an_array
 from .memory import Field, can_be_read
 
 _MOST_VISITS = 100_000
@@ -26,18 +28,18 @@ class Part(NamedTuple):
 
 
 def parts_of(whole: Any) -> Iterator[Part]:
-    waiting: collections.deque[tuple[Path, Any]] = collections.deque([((), whole)])
-    for _ in range(_MOST_VISITS):
-        if not waiting:
-            return
-        path, value = waiting.popleft()
-        if type(value) in (list, tuple) and set(map(type, value)) == {str}:
-            continue
-        if (values := _as_tensor(value)) is not None:
-            yield Part(path, value, values)
-        elif len(path) < _DEEPEST:
-            items = itertools.islice(_items_of(value), max(0, _MOST_VISITS - len(waiting)))
-            waiting += [((*path, key), item) for key, item in items if type(item) is not str]
+    for found in Walk([Found((), whole)], _has_parts, _MOST_VISITS, _MOST_VISITS, with_plain_values=True):
+        if found.is_named and (values := _as_tensor(found.value)) is not None:
+            yield Part(found.path, found.value, values)
+
+
+def _has_parts(found: Found) -> bool:
+    value = found.value
+    if type(value) in (list, tuple):
+        kinds = set(map(type, value))
+        return found.depth < _DEEPEST and kinds != {str} and not (type(value) is list and kinds <= {int, float})
+    is_code = callable(value) and items_of(value) is None
+    return found.depth < _DEEPEST and found.is_named and not (is_code or is_an_array(value))
 
 
 def fields_of(batch: Any) -> list[Field]:
@@ -50,9 +52,10 @@ def fields_of(batch: Any) -> list[Field]:
 
 def _as_tensor(value: Any) -> Tensor | None:
     if isinstance(value, Tensor):
-        if value.dtype.is_complex or not can_be_read(value):
+        own = internals.tensors.local_part(value)
+        if own.dtype.is_complex or not can_be_read(own):
             return None
-        return value.detach() if value.requires_grad else value
+        return own.detach() if own.requires_grad else own
     if type(value) is dict:
         return None
     if type(value).__module__.startswith("numpy") and hasattr(value, "dtype"):
@@ -66,29 +69,12 @@ def _as_tensor(value: Any) -> Tensor | None:
     return None if isinstance(tensor, Exception) else tensor  # an int may have more than 64 bits
 
 
-def _is_a_graph(value: Any) -> bool:
-    return hasattr(type(value), "to_dict") and any(
-        "torch_geometric." in kind.__module__ for kind in type(value).__mro__
-    )
-
-
-def _items_of(value: Any) -> Iterable[tuple[Any, Any]]:
-    if isinstance(value, Mapping):
-        return value.items()
-    if isinstance(value, (list, tuple)):
-        return enumerate(value)
-    if _is_a_graph(value):
-        return value.to_dict().items()  # type: ignore[no-any-return]
-    attributes = {} if callable(value) else getattr(value, "__dict__", {})
-    return [(Attribute(name), item) for name, item in attributes.items() if not name.startswith("__")]
-
-
 def copy_of(value: Any, depth: int = 0) -> Any:
     """For a collate function, which may change what it is given. Other objects than these are shared."""
     if isinstance(value, Tensor):
         return value.clone()
     if depth < _DEEPEST and isinstance(value, (dict, collections.UserDict, list, tuple)):
-        return _with(value, {key: copy_of(item, depth + 1) for key, item in _items_of(value)})
+        return _with(value, {key: copy_of(item, depth + 1) for key, item in items_of(value) or ()})
     return value.copy() if type(value).__name__ == "ndarray" else value
 
 
@@ -131,7 +117,11 @@ def overwritten(part: Part, where: Tensor, number: float) -> Any:
 def own_name(sample: Any) -> tuple[str, Any] | None:
     """The key and the value by which a sample, or a part at its top such as a detector's target, names itself."""
     for holder in (sample, *(sample[:4] if isinstance(sample, (list, tuple)) else ())):
-        items = {} if isinstance(holder, Tensor) else dict(itertools.islice(_items_of(holder), 100))
+        items = (
+            {}
+            if isinstance(holder, Tensor)
+            else dict(itertools.islice(items_of(holder) or attributes_of(holder).items(), 100))
+        )
         for key in (key for key in NAME_KEYS if items.get(key) is not None):
             number = _as_tensor(items[key])
             return key, number.item() if number is not None and number.numel() == 1 else str(items[key])

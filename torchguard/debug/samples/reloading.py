@@ -1,4 +1,7 @@
-"""Loading samples again, as their loader would: in a worker if it has workers."""
+"""Loading samples again, once an error has ended the program or the cell.
+
+If the loader has workers, so has this: a dataset may open a file at its first load, which later workers would inherit.
+"""
 
 from __future__ import annotations
 
@@ -22,15 +25,8 @@ SECONDS = 10.0  # for all the loading after one failure
 _GRACE_SECONDS = 1.0  # for the sample that is underway by then
 
 
-def worker_options(facts: LoaderFacts, workers: int) -> dict[str, Any]:
-    if not workers:
-        return {}
-    return {"num_workers": workers, "worker_init_fn": facts.worker_init, "multiprocessing_context": facts.start_method}
-
-
-def loader_like(facts: LoaderFacts, requests: Any, collate: Any, workers: int, **options: Any) -> DataLoader[Any]:
+def loader_like(facts: LoaderFacts, requests: Any, collate: Any, **options: Any) -> DataLoader[Any]:
     """`requests` are the indices of each batch."""
-    options.update(worker_options(facts, workers))
     if facts.makes_batches:
         return DataLoader(facts.dataset, batch_sampler=requests, collate_fn=collate, **options)
     return DataLoader(facts.dataset, batch_size=None, sampler=requests, collate_fn=collate, **options)
@@ -59,14 +55,15 @@ def results_of(iterator: Iterator[Any]) -> Iterator[Any]:
 
 
 class Reloader(contextlib.AbstractContextManager):  # type: ignore[type-arg]
-    def __init__(self, facts: LoaderFacts, collate: Any, timeout: float = 0) -> None:
+    def __init__(self, facts: LoaderFacts, collate: Any, timeout: float = 0, set_up_worker: Any = None) -> None:
         self._requests: list[Any] = []
         self._iterator: Any = None
-        options: dict[str, Any] = {"timeout": timeout} if facts.has_workers else {}
         self._keeps_its_worker = facts.has_workers and BUILD.release >= (1, 8)
-        if self._keeps_its_worker:
-            options["persistent_workers"] = True
-        self._loader = loader_like(facts, self._requests, collate, int(facts.has_workers), **options)
+        options: dict[str, Any] = {"persistent_workers": True} if self._keeps_its_worker else {}
+        if facts.has_workers:
+            options.update(num_workers=1, multiprocessing_context=facts.start_method)
+            options.update(timeout=timeout, worker_init_fn=set_up_worker)
+        self._loader = loader_like(facts, self._requests, collate, **options)
 
     def load(self, requests: Sequence[Any]) -> Iterator[Any]:
         if not self._keeps_its_worker:
@@ -83,7 +80,7 @@ class Reloader(contextlib.AbstractContextManager):  # type: ignore[type-arg]
 
 
 class Loads:
-    """Loading until a deadline."""
+    """Loading until a deadline. The program's `worker_init_fn` is left out, since it may open a file for writing."""
 
     def __init__(self) -> None:
         self._deadline = time.monotonic() + SECONDS
@@ -108,7 +105,7 @@ class Loads:
 
 
 def in_bounded_time(owners: Sequence[Any], work: Callable[[Loads], T]) -> T | None:
-    """In a thread of its own, which can be given up, and which is outside the failing op's modes and dispatch keys.
+    """In a thread of its own, which can be given up.
 
     The random generators of `owners`, and the global ones, are put back afterwards.
     """
@@ -123,6 +120,8 @@ def in_bounded_time(owners: Sequence[Any], work: Callable[[Loads], T]) -> T | No
 
     thread = threading.Thread(target=run, name="torchguard-reload", daemon=True)
     with randomness.preserved(*owners):
-        if not isinstance(faults.unless_it_fails(thread.start), Exception):  # none can start while Python exits
+        if isinstance(faults.unless_it_fails(thread.start), Exception):  # early Python 3.12 starts none at exit
+            run()
+        else:
             thread.join(SECONDS + _GRACE_SECONDS)
     return outcome[0] if outcome else None

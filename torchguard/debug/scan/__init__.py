@@ -1,21 +1,22 @@
 """`scan`: one pass over a loader that finds every bad sample.
 
-A `feed` gives the batches, `trials` runs the step, `narrowing` finds the samples behind a failure, and `result` puts
-the `tally` into words.
+A `feed` gives the batches that `draws` asks for. `trials` runs the step, and `changes` undoes what it wrote.
+`narrowing` finds the samples behind a failure, and `result` puts the `tally` into words.
 """
 
 from __future__ import annotations
 
 import sys
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 import torch
 
 from ...explain import notes
 from ...runtime import randomness
 from ..samples.passes import unwatched
-from . import models
-from .feeds import Feed, Lot, feed_for
+from .changes import Changes
+from .draws import length_of
+from .feeds import Feed, Item, Lot
 from .narrowing import Narrower
 from .novelty import Novelty
 from .progress import Progress
@@ -33,8 +34,8 @@ _NO_BATCH_PASSES = "scan stopped, because every batch raised this although its s
 
 def scan(loader: Any, step: Callable[[Any], Any], is_quick: bool, limit: int) -> Scan:
     """The caller has turned the guard on."""
-    with feed_for(loader) as feed, unwatched(), randomness.preserved(loader, step), models.preserved() as state:
-        scanner = _Scanner(feed, Runner(feed, step, state), is_quick, limit)
+    with randomness.preserved(loader, step), unwatched(), Feed(loader) as feed, Changes() as changes:
+        scanner = _Scanner(feed, Runner(feed, step, changes), is_quick, limit)
         try:
             with torch.no_grad():
                 stopped = scanner.run()
@@ -54,17 +55,19 @@ class _Scanner:
         self.tally = Tally(feed)
 
     def result(self, stopped: str | None) -> Scan:
-        return result_of(self.tally, self._feed.facts, self._novelty is not None, stopped)
+        return result_of(self.tally, self._feed, self._novelty is not None, stopped, self._runner.has_seen_a_loss)
 
     def run(self) -> str | None:
         """Why it stopped before the end, if it did."""
-        tally, progress = self.tally, Progress(self._feed.count_batches())
+        tally, draws = self.tally, self._feed.draws
+        progress = Progress(None if draws is None else length_of(draws.sampler))
         try:
             for lot in self._feed.lots():
-                tally.batches_seen += 1
-                tally.samples_seen += len(lot.items)
+                tally.add_lot(lot.items)
                 if fault := self._screen(lot):
                     self._examine(lot, fault)
+                elif lot.suspects:
+                    self._add(self._narrower.guilty_among(lot.suspects))
                 if len(tally.errors) >= self._limit:
                     return f"at its limit of {self._limit:,} bad samples"
                 if fault and tally.failed_batches >= self._limit:
@@ -88,16 +91,19 @@ class _Scanner:
                 self._novelty.add(new_parts)
         return fault
 
+    def _add(self, guilty: Sequence[tuple[Item, Fault]]) -> None:
+        for item, fault in guilty:
+            if len(self.tally.errors) < self._limit:
+                self.tally.add_sample(item, fault)
+
     def _examine(self, lot: Lot, fault: Fault) -> None:
         tally = self.tally
         if not self._narrower.has_a_control(lot.items, fault):
             notes.add_note(fault.error, notes.PREFIX + _NOTHING_PASSES)
             raise fault.error
-        verdict = self._narrower.narrow(lot.items, fault)
+        verdict = self._narrower.narrow(lot.items, lot.suspects, fault)
         tally.add_company(fault)
-        for item, own_fault in verdict.guilty:
-            if len(tally.errors) < self._limit:
-                tally.add_sample(item, own_fault)
+        self._add(verdict.guilty)
         if verdict.was_fleeting:
             tally.add_batch(tally.fleeting, lot.items, fault)
         if verdict.shared is not None:

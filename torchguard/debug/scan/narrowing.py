@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from typing import Callable, Iterator, NamedTuple, Sequence
+from typing import Callable, Iterable, Iterator, NamedTuple, Sequence
 
-from ...runtime import internals
 from ..samples.failure import BadValues
 from .feeds import Feed, Item
 from .trials import Fault, Runner, Stage
@@ -13,7 +12,6 @@ from .trials import Fault, Runner, Stage
 Items = Sequence[Item]
 
 _REPEATS = 3  # a collate function or a step may fail at random, whatever the sample
-_TRIES_OF_A_RANDOM_SAMPLE = 16
 _FEW_CONTROLS, _MANY_CONTROLS = 6, 32  # a refusal of most samples is still about the data, so it gets more
 _HAS_STATE = (
     "scan cannot tell which samples are bad, because samples that have passed now fail too. The step or the dataset "
@@ -24,7 +22,7 @@ _HAS_STATE = (
 class Verdict(NamedTuple):
     guilty: list[tuple[Item, Fault]]
     shared: Fault | None = None  # what the others still raise together
-    was_fleeting: bool = False  # the batch passed when it was loaded again
+    was_fleeting: bool = False  # the batch passed when it was tried again
 
 
 def _cycled(items: Items, count: int) -> list[Item]:
@@ -54,22 +52,35 @@ class Narrower:
         self._size = max(self._size, len(items))
         if self._good:
             return True
-        lots = self._feed.elsewhere(self._size)
-        for lot in lots[len(lots) // 2 :: 3]:
-            if self._trial(lot) is None:
-                self.note_a_pass(lot)
-                return True
+        lots = self._feed.ahead()
         mixed = (item for row in itertools.zip_longest(items, *lots[::-1], fillvalue=items[0]) for item in row)
         singles = list(itertools.islice(mixed, _MANY_CONTROLS if fault.is_about_values else _FEW_CONTROLS))
         parts = [[item] for item in singles] + [[item] * self._size for item in singles[:3] if self._size > 1]
-        return any(self._trial(part) is None for part in parts)
+        if self._one_passes(lots) or any(self._trial(part) is None for part in parts):
+            return True
+        return self._one_passes(self._feed.elsewhere(self._size))
 
-    def narrow(self, items: Items, fault: Fault) -> Verdict:
-        self._collate_faults += fault.stage is Stage.COLLATE
-        failing = ((item, self._with_its_stage(item, alone)) for item, alone in self._failing_alone(items))
+    def _one_passes(self, lots: Sequence[Items]) -> bool:
+        passing = next((lot for lot in lots[len(lots) // 2 :: 3] if self._trial(lot) is None), None)
+        if passing is not None:
+            self.note_a_pass(passing)
+        return passing is not None
+
+    def guilty_among(self, suspects: Items) -> list[tuple[Item, Fault]]:
+        """For samples that may fail alone although their batch has passed."""
+        self._good = [item for item in self._good if item not in suspects] or self._good
+        return self._guilty(pair for item in suspects for pair in self._failing_alone([item]))
+
+    def _guilty(self, failing_alone: Iterable[tuple[Item, Fault]]) -> list[tuple[Item, Fault]]:
+        failing = ((item, self._with_its_stage(item, alone)) for item, alone in failing_alone)
         guilty = [(item, alone) for item, alone in failing if self._fails_in_company(item, alone)]
-        guilty = [(item, alone) for item, alone in guilty if not self._is_padding(item, alone)]
-        guilty = guilty or self._failing_at_times(items, fault)
+        return [(item, alone) for item, alone in guilty if not self._is_padding(item, alone)]
+
+    def narrow(self, items: Items, suspects: Items, fault: Fault) -> Verdict:
+        self._collate_faults += fault.stage is Stage.COLLATE
+        guilty = self.guilty_among(suspects)
+        rest = _without(items, guilty)
+        guilty += self._guilty(self._failing_alone(rest)) if rest else []
         if guilty and all(self._trial(self._in_company([])) for _ in range(_REPEATS)):
             raise RuntimeError(_HAS_STATE) from fault.error
         is_dropped = self._feed.drops_last and len(items) < self._size  # so the step need not take a batch this short
@@ -109,7 +120,7 @@ class Narrower:
         return [*part, *_cycled(self._good, self._size - len(part))]
 
     def _with_its_stage(self, item: Item, fault: Fault) -> Fault:
-        error = self._feed.load(item) if fault.stage is Stage.COLLATE else None
+        error = self._feed.name_of(item) if fault.stage is Stage.COLLATE else None
         return Fault(Stage.LOAD, error) if isinstance(error, Exception) else fault
 
     def _fails_in_company(self, item: Item, alone: Fault) -> bool:
@@ -137,21 +148,6 @@ class Narrower:
         bad = BadValues(required.low, required.high, required.ignore, only=frozenset([value]))
         return self._feed.gets_padded(item, bad)
 
-    def _failing_at_times(self, items: Items, fault: Fault) -> list[tuple[Item, Fault]]:
-        """A random crop shows a bad pixel only at times. With torch's collate function, its row tells the sample."""
-        finding = fault.finding
-        is_torchs = internals.loaders.is_torchs_collate(self._feed.facts.collate)
-        if not (is_torchs and finding and finding.position and finding.shape[0] == len(items)):
-            return []
-
-        def faults_of(item: Item) -> list[Fault]:
-            tries = (self._trial(self._filled([item])) for _ in range(_TRIES_OF_A_RANDOM_SAMPLE))
-            return [found for found in tries if found is not None and found.kind == fault.kind]
-
-        suspect = items[finding.position[0]]
-        own = faults_of(suspect)
-        return [(suspect, own[0])] if len(own) > 1 and not any(map(faults_of, self._good[:_REPEATS])) else []
-
     def _odd_ones(self, items: Items, guilty: list[tuple[Item, Fault]]) -> list[tuple[Item, Fault]]:
         """Those that cannot be collated with the others, as for their shape, where most batches can be."""
         if len(self._good) < 2 or self._collated < self._collate_faults:
@@ -163,5 +159,5 @@ class Narrower:
 
 
 def _without(items: Items, guilty: list[tuple[Item, Fault]]) -> list[Item]:
-    dropped = {id(item) for item, _ in guilty}
-    return [item for item in items if id(item) not in dropped]
+    dropped = {item for item, _ in guilty}
+    return [item for item in items if item not in dropped]

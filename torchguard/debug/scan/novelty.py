@@ -8,8 +8,8 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor
 
-from ...runtime.batches import Path
 from ...runtime.installed import HAS_DISPATCHER_HOOKS
+from ...runtime.objects import Path
 from ...runtime.tensors import widened
 from ..samples.parts import Part, parts_of
 

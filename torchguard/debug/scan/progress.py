@@ -12,16 +12,15 @@ _SECONDS_BETWEEN_LINES = 0.2
 
 class Progress:
     def __init__(self, batches: int | None) -> None:
-        self._of_all = "" if batches is None else f" of {batches:,}"
+        self._batches = batches or 0
         self._is_shown = sys.stderr is not None and sys.stderr.isatty()
         self._due, self._width = 0.0, 0
 
     def show(self, tally: Tally) -> None:
         if self._is_shown and time.monotonic() >= self._due:
             self._due = time.monotonic() + _SECONDS_BETWEEN_LINES
-            self._write(
-                f"torchguard.scan: batch {tally.batches_seen:,}{self._of_all}, bad samples: {len(tally.errors):,}"
-            )
+            of_all = f" of {self._batches:,}" if tally.batches_seen <= self._batches else ""
+            self._write(f"torchguard.scan: batch {tally.batches_seen:,}{of_all}, bad samples: {len(tally.errors):,}")
 
     def erase(self) -> None:
         if self._width:

@@ -8,10 +8,11 @@ from typing import Any, Iterator, Sequence
 from ...errors import NonFiniteError
 from ...explain import hints
 from ...explain.finding import Survey, merged
-from ...explain.text import Fact, compose, listing, number, whereabouts
+from ...explain.text import Fact, compose, listing, number, whereabouts, without_secrets
 from ...runtime.internals.loaders import LoaderFacts
 from ..samples.loading import in_order
 from ..samples.naming import describe_dataset
+from .feeds import Feed
 from .tally import Group, Tally
 from .trials import Stage
 
@@ -23,7 +24,9 @@ _TOGETHER = (
     "No one sample is proven to cause this, so look at what the collate function adds, such as a pad token, at what is "
     "random, and at what the step needs of a batch."
 )
-_FLEETING = "They passed when they were loaded again, so suspect a random transform, or something random in the step."
+_FLEETING = "They passed when they were tried again, so suspect something random in the collate function or the step."
+_NO_LOSS = "The step returned no loss, so nothing was checked for NaN or inf."
+_NOT_EXAMINED = "Not examined: the backward pass, and other outcomes of anything random, such as other crops."
 _NOT_FINITE = 'Look for NaN in these samples, or run one under guard(finite="op") to find the op that makes it.'
 _MAY_HAVE_ENDED = "An iterable dataset usually ends at its first error, so scan it again once this is mended."
 
@@ -44,18 +47,22 @@ class Scan:
         return self._text
 
 
-def result_of(tally: Tally, facts: LoaderFacts, is_quick: bool, stopped: str | None) -> Scan:
+def result_of(tally: Tally, feed: Feed, is_quick: bool, stopped: str | None, has_a_loss: bool) -> Scan:
     """`stopped` says why the scan did not reach the end."""
-    bad, seen = len(tally.errors), tally.samples_seen
+    bad, seen, facts, draws = len(tally.errors), tally.samples_seen, feed.facts, feed.draws
+    undrawn = 0 if draws is None or stopped else (draws.size or 0) - draws.seen.count
     headline = f"torchguard.scan: {f'{bad:,}' if bad else 'none'} of {seen:,} samples {'are' if bad > 1 else 'is'} bad"
     if tally.failed_batches:
         headline += f", and {_counted(tally.failed_batches, 'batch', 'batches')} failed for no single sample's fault"
     summary = compose(
         f"{headline}.",
-        [("dataset", describe_dataset(facts.dataset))],
+        [("dataset", describe_dataset(facts.dataset, feed.size))],
         stopped and f"It stopped {stopped}, so the rest was not scanned.",
+        f"The sampler did not draw the other {undrawn:,}, so they were not scanned." if undrawn > 0 else None,
         f"{tally.batches_run:,} of {tally.batches_seen:,} batches went through the model.",
+        None if has_a_loss else _NO_LOSS,
         _QUICK_MISSES if is_quick else None,
+        None if bad or tally.failed_batches else _NOT_EXAMINED,
     )
     return Scan(tally.errors, "\n\n".join([summary, *_groups(tally, facts)]))
 
@@ -71,9 +78,9 @@ def _groups(tally: Tally, facts: LoaderFacts) -> Iterator[str]:
         yield _in_words(f"{_counted(group.count, 'sample', 'samples')}{happens}", "samples", group, cause)
     for group in tally.of_batches.values():
         finding = group.first.finding
-        hint = hints.hint(finding) if finding and finding.survey else None
+        hint = hints.hint(finding, may_blame_strays=False) if finding and finding.survey else None
         title = f"{_counted(group.count, 'batch', 'batches')}, and no single sample"
-        yield _in_words(title, "batches", group, _TOGETHER, None if hints.is_about_strays(hint) else hint)
+        yield _in_words(title, "batches", group, _TOGETHER, hint)
     for group in tally.fleeting.values():
         yield _in_words(f"{_counted(group.count, 'batch', 'batches')}, only once", "batches", group, _FLEETING)
 
@@ -86,7 +93,7 @@ def _in_words(title: str, label: str, group: Group, *causes: Any) -> str:
     more = group.count - len(group.examples)
     finding = group.first.finding
     return compose(
-        f"{title}: {group.first.headline}",
+        f"{title}: {without_secrets(group.first.headline)}",
         [(label, listing(group.examples + [f"{more:,} more"] * bool(more)))],
         _values(group.surveys),
         [("module", str(finding.module))] if finding and finding.module else None,

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import traceback
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Sequence
 
 from ...errors import InvalidInputError, NonFiniteError
 from ...explain import notes
 from ...explain.finding import Survey
+from ...explain.text import shown
 from ...runtime import stack
 from ..samples.naming import with_name
 from .feeds import Feed, Item
@@ -63,21 +64,25 @@ class Tally:
     def failed_batches(self) -> int:
         return sum(group.count for group in (*self.of_batches.values(), *self.fleeting.values()))
 
+    def add_lot(self, items: Sequence[Item]) -> None:
+        examined = self._feed.examined
+        self.batches_seen += 1
+        self.samples_seen += len(items) if examined is None else sum(map(examined.add, map(self._feed.number, items)))
+
     def add_sample(self, item: Item, fault: Fault) -> None:
         number = self._feed.number(item)
         if number in self.errors:
             return
-        name = None if fault.stage is Stage.LOAD else self._feed.load(item)
+        name = None if fault.stage is Stage.LOAD else self._feed.name_of(item)
         example = with_name(self._feed.facts, number, None if isinstance(name, Exception) else name)
         self.errors[number] = fault.error
         self.of_samples.setdefault(fault.kind, Group(fault)).add(fault, example)
         if isinstance(fault.error, (InvalidInputError, NonFiniteError)):
             fault.error.samples = (number,)
-        if fault.stage is not Stage.LOAD:
-            notes.add_note(fault.error, f"{notes.PREFIX}scan got this error from {example}.")
+        notes.add_note(fault.error, f"{notes.PREFIX}scan got this error from {example}.")
 
     def add_batch(self, groups: dict[Any, Group], items: Any, fault: Fault) -> None:
-        numbers = [repr(self._feed.number(item)) for item in items[:8]]
+        numbers = [shown(self._feed.number(item)) for item in items[:8]]
         example = f"[{', '.join(numbers)}{', ...' * (len(items) > 8)}]"
         groups.setdefault(fault.kind, Group(fault)).add(fault, example)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import enum
 import math
 import re
-from collections.abc import Mapping
 from typing import Any, Callable, NamedTuple
 
 import torch
@@ -17,8 +16,9 @@ from ...explain.text import first_line
 from ...runtime import device
 from ...state import faults
 from ..samples import findings
+from ..samples.parts import parts_of
+from .changes import Changes
 from .feeds import Feed
-from .models import ModelState
 
 _PARTICULARS = re.compile(r"""'[^']*'|"[^"]*"|\[[\d, ]*\]|\S*[\d/\\]\S*""")  # names, positions, numbers and paths
 _FROM_A_WORKER = re.compile(r"Caught (\w+) in DataLoader worker")
@@ -47,8 +47,9 @@ class Fault(NamedTuple):
     @property
     def kind(self) -> tuple[Any, ...]:
         """Equal for two faults that differ only in their particulars."""
-        module = self.finding.module if self.finding else None
-        return self.stage, _PARTICULARS.sub("", self.headline), module
+        if (finding := self.finding) is not None:
+            return self.stage, finding.op, finding.requirement.kind, finding.requirement.argument, finding.module
+        return self.stage, _PARTICULARS.sub("", self.headline)
 
     @property
     def is_about_values(self) -> bool:
@@ -56,8 +57,9 @@ class Fault(NamedTuple):
 
 
 class Runner:
-    def __init__(self, feed: Feed, step: Callable[[Any], Any], models: ModelState) -> None:
-        self._feed, self._step, self._models = feed, step, models
+    def __init__(self, feed: Feed, step: Callable[[Any], Any], changes: Changes) -> None:
+        self._feed, self._step, self._changes = feed, step, changes
+        self.has_seen_a_loss = False
 
     def run(self, batch: Any) -> Fault | None:
         """`batch` may be the error that came in its place."""
@@ -66,32 +68,35 @@ class Runner:
         found: list[Finding] = []
         token = findings.set(found)
         try:
-            _require_finite(self._step(self._feed.placed(batch)))
+            batch = self._feed.finished(batch)
+            with self._changes.recording():
+                returned = self._step(batch)
+            self._require_finite(returned)
         except Exception as error:
             if faults.is_interruption(error) or isinstance(error, KernelError) or device.is_kernel_failure(error):
                 raise
-            self._models.restore_state()  # or a NaN in a running mean would spoil the next batch
+            if self._changes.refusal is not None:
+                raise self._changes.refusal from None
+            self._changes.undo()  # or a NaN in a running mean would spoil the next batch
             is_refusal = found and notes.refusal_behind(error) is not None
             return Fault(Stage.STEP, error, found[-1] if is_refusal else None)
         finally:
             findings.reset(token)
         return None
 
+    def _require_finite(self, returned: Any) -> None:
+        for loss, may_be_logits in _losses_in(returned):
+            self.has_seen_a_loss = True
+            values = loss.double()
+            is_nan = bool((values != values).any())
+            if is_nan or ((values if may_be_logits else values.abs()) == math.inf).any():
+                raise NonFiniteError(f"the loss is {'NaN' if is_nan else 'inf'}.", phase="forward")
 
-def _require_finite(returned: Any) -> None:
-    for loss in _losses_in(returned):
-        total = loss.detach().double().abs().sum().item() if isinstance(loss, torch.Tensor) else loss
-        if not math.isfinite(total):
-            raise NonFiniteError(f"the loss is {'NaN' if math.isnan(total) else 'inf'}.", phase="forward")
 
-
-def _losses_in(returned: Any) -> list[Any]:
-    """Beside a loss there may be logits, which can hold -inf on purpose. So of several tensors, the scalars count."""
-    if isinstance(returned, float) or (isinstance(returned, torch.Tensor) and returned.is_floating_point()):
-        return [returned]
-    if isinstance(returned, Mapping):
-        parts = [returned["loss"]] if "loss" in returned else list(returned.values())
-    else:
-        parts = list(returned) if isinstance(returned, (list, tuple)) else [getattr(returned, "loss", None)]
-    scalars = (part for part in parts if isinstance(part, float) or (torch.is_tensor(part) and part.numel() == 1))
-    return [loss for scalar in scalars for loss in _losses_in(scalar)]
+def _losses_in(returned: Any) -> list[tuple[torch.Tensor, bool]]:
+    """Each with whether it may be logits instead, which can hold -inf on purpose."""
+    parts = [part for part in parts_of(returned) if part.values.is_floating_point()]
+    named = [part for part in parts if not part.path or any("loss" in str(key).lower() for key in part.path)]
+    scalars = [part for part in parts if part.values.numel() == 1]
+    chosen = named or ([*parts[:1], *scalars] if scalars else parts)
+    return [(part.values, not named and part.values.numel() > 1) for part in chosen]

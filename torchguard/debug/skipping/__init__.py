@@ -3,39 +3,72 @@
 from __future__ import annotations
 
 import contextvars
+import threading
 import warnings
-from types import TracebackType
-from typing import Any, Callable, ContextManager, NamedTuple
+from dataclasses import dataclass, field
+from traceback import walk_tb
+from types import FrameType, TracebackType
+from typing import Any, Callable, ContextManager, Iterator, NamedTuple, Sequence
 
 import torch
+from torch import Tensor
+from torch.optim import Optimizer  # type: ignore[attr-defined,unused-ignore]
 
-from ...explain.notes import add_note, refusal_behind
+from ...explain import notes
+from ...explain.model_tree import ModelTree
 from ...explain.text import first_line
-from ...runtime import device, job
+from ...runtime import device, job, objects, stack
+from ...runtime.origin import is_module
 from ...state import policy
 from ...state.faults import attempt
 from ...state.log import logger
 from ...state.report import Report
+from .. import on_release
+from ..finite.holders import bad_buffers
+from ..finite.values import holds_nan
+from ..samples.failed_fetches import has_ended_a_stream
 from ..samples.loading import in_order
-from ..samples.passes import PassLog, pass_log
-from .leftovers import BackwardPasses, Reach, clear_up
+from ..samples.passes import PassListener, pass_listener
+from .loops import PassLog, Subclasses, has_ended_a_generator
+from .steps import Step, Watcher, open_steps
 
 _FEWEST_STEPS_FOR_A_SHARE = 20
 _AROUND_A_LOOP = (
     "the block holds a whole loop over a DataLoader, so skipping would end that loop as if it had finished. "
     "Put the block around one step"
 )
+_FROM_A_GENERATOR = (
+    "the error came out of a generator, which has thereby ended, so the rest of its data would be lost. "
+    "Leave out the bad sample within it"
+)
+_HAS_STEPPED = (
+    "the weights have already been updated in this block, which a skip cannot undo. "
+    "End the block at the optimizer's step, and give each optimizer a block of its own"
+)
 
 
-class _Step(NamedTuple):
+@dataclass
+class _History:
+    """Of a block that is entered again and again, or of all that one `with` statement makes anew for each step."""
+
+    steps: int = 0
+    skipped: int = 0
+    in_a_row: int = 0
+    has_warned: bool = False
+    drawn_on: set[int] = field(default_factory=set)  # the ids of datasets whose passes outlive the block
+
+
+class _Entry(NamedTuple):
     block: ContextManager[Report]
+    step: Step
     passes: PassLog
-    outer_passes: PassLog | None
-    earlier_backward_passes: int
+    outer_listener: PassListener | None
 
 
-_open: contextvars.ContextVar[tuple[_Step, ...]] = contextvars.ContextVar("torchguard.skipping", default=())
-_backward_passes = BackwardPasses()
+_entries: contextvars.ContextVar[tuple[_Entry, ...]] = contextvars.ContextVar("torchguard.entries", default=())
+_histories: dict[Any, _History] = {}  # by the statement and the thread, while its blocks are each entered once
+_watcher, _subclasses = Watcher(), Subclasses()
+on_release += [_watcher.stop, _subclasses.stop, _histories.clear]
 
 
 class Skipping:
@@ -43,10 +76,9 @@ class Skipping:
 
     def __init__(self, limit: int, guard: Callable[[], ContextManager[Report]]) -> None:
         self._limit, self._guard = limit, guard
-        self._steps = self._skipped = self._in_a_row = 0
+        self._entered = self._skipped = 0
         self._samples: set[Any] = set()
-        self._has_warned = False
-        self._drawn_on: set[int] = set()  # the ids of datasets whose passes outlive the block, which may renew them
+        self._history, self._first_place = _History(), None
 
     @property
     def count(self) -> int:
@@ -59,75 +91,125 @@ class Skipping:
         return in_order(self._samples)
 
     def __enter__(self) -> Skipping:
+        self._entered += 1
+        if self._entered == 1:
+            self._first_place = _place()
+            self._history = _histories.setdefault(self._first_place, self._history)
+        elif self._entered == 2:
+            _histories.pop(self._first_place, None)
+        _watcher.start()
+        _subclasses.watch()
         block = self._guard()
         report = block.__enter__()
-        _backward_passes.start()
-        step = _Step(block, PassLog(has_failed=lambda: bool(report.errors)), pass_log.get(), _backward_passes.count)
-        pass_log.set(step.passes)
-        _open.set((*_open.get(), step))
+        entry = _Entry(block, Step(), PassLog(has_failed=lambda: bool(report.errors)), pass_listener.get())
+        _entries.set((*_entries.get(), entry))
+        open_steps.set((*open_steps.get(), entry.step))
+        pass_listener.set(entry.passes)
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> bool:
-        *outer, step = _open.get()
-        _open.set(tuple(outer))
-        pass_log.set(step.outer_passes)
-        _backward_passes.stop()
-        step.block.__exit__(kind, error, traceback)
-        self._steps += 1
-        self._drawn_on.update(older.dataset_id for older in step.passes.older)
+        *outer, entry = _entries.get()
+        _entries.set(tuple(outer))
+        open_steps.set(open_steps.get()[:-1])
+        pass_listener.set(entry.outer_listener)
+        entry.block.__exit__(kind, error, traceback)
+        history = self._history
+        history.steps += 1
+        history.drawn_on.update(older.dataset_id for older in entry.passes.older)
         if error is None:
-            self._in_a_row = 0
-        is_skipped = error is not None and self._skip(step, error, traceback)
+            history.in_a_row = 0
+        is_skipped = error is not None and self._skip(entry, error)
         if error is None or is_skipped:
-            self._warn_if_many()
+            _warn_if_many(history)
         return is_skipped
 
-    def _skip(self, step: _Step, error: BaseException, traceback: TracebackType | None) -> bool:
-        refusal = refusal_behind(error)
+    def _skip(self, entry: _Entry, error: BaseException) -> bool:
+        refusal = notes.refusal_behind(error)
         if refusal is None:
             return False
-        with policy.own_work(), device.waits_allowed():
-            reach = attempt(lambda: Reach(traceback))
-            if objection := self._objection(step, reach):
-                add_note(error, f"torchguard: this batch was not skipped, because {objection}.")
-                return False
-            if reach is not None:
-                attempt(lambda: clear_up(reach, _backward_passes.count > step.earlier_backward_passes))
+        with policy.own_work(), device.waits_allowed(), torch.no_grad():
+            objections = attempt(lambda: self._clear_up(entry, error), "skipping a batch")
+        if objections != []:
+            reason = objections[0] if objections else "torchguard could not clear up after it"
+            notes.add_note(error, f"{notes.PREFIX}this batch was not skipped, because {reason}.")
+            return False
         self._skipped += 1
-        self._in_a_row += 1
+        self._history.skipped += 1
+        self._history.in_a_row += 1
         self._samples.update(refusal.samples)
-        lines = (line.split() for line in str(refusal).splitlines() if line.startswith(("  sample ", "  batch ")))
-        where = "".join(f" ({' '.join(words[1:] if words[1] == 'batch' else words)})" for words in list(lines)[:1])
+        facts = (notes.sample_info(refusal) or notes.SampleInfo()).facts
+        where = "".join(f" ({'sample ' * (label == 'sample')}{text})" for label, text in facts[:1])
         logger.warning("torchguard skipped a batch: %s%s", first_line(refusal), where)
         return True
 
-    def _objection(self, step: _Step, reach: Reach | None) -> str | None:
+    def _clear_up(self, entry: _Entry, error: BaseException) -> list[str]:
+        """Or else do nothing, and say why."""
+        # The step's frames have left the stack, but are in the traceback.
+        left = [frame for link in notes.causes_of(error) for frame, _ in walk_tb(link.__traceback__)][::-1]
+        found = [each.value for some in objects.reach(dict.fromkeys([*left, *stack.frames()])) for each in some]
+        models = ModelTree(filter(is_module, found))
+        known = {id(tensor): tensor for tensor in _tensors_of(found, models, entry.step)}
+        for objection in filter(None, self._objections(entry, error, left, models, known)):
+            return [objection]
+        entry.step.clear(known)
+        return []
+
+    def _objections(
+        self,
+        entry: _Entry,
+        error: BaseException,
+        left: Sequence[FrameType],
+        models: ModelTree,
+        known: dict[int, Tensor],
+    ) -> Iterator[str | None]:
         if job.has_other_ranks():
-            return "one rank of a distributed job must not skip alone: the ranks would run a step apart"
+            yield "one rank of a distributed job must not skip alone: the ranks would run a step apart"
         if torch.cuda.is_initialized() and device.is_dead():
-            return "the GPU context is lost"
-        if self._holds_a_loop(step.passes):
-            return _AROUND_A_LOOP
-        if spoilt := reach and attempt(lambda: next(reach.spoilt(), None)):
-            return f"{spoilt} is already NaN, and skipping would not mend it"
-        if self._in_a_row >= self._limit:
-            return f"{self._limit} in a row were skipped before it, which is the limit"
-        return None
+            yield "the GPU context is lost"
+        if self._holds_a_loop(entry.passes):
+            yield _AROUND_A_LOOP
+        if has_ended_a_stream(error) or has_ended_a_generator(left):
+            yield _FROM_A_GENERATOR
+        if entry.step.has_moved_weights(known):
+            yield _HAS_STEPPED
+        if doubt := entry.step.why_it_cannot_clear(known):
+            yield f"it is not known which gradients to clear: {doubt}"
+        weights = ((f"{member.name}.{name}", own) for member, name, own in models.parameters() if holds_nan(own))
+        for name, spoilt in (*weights, *bad_buffers(models)):
+            yield f"{name} is already {'NaN' if holds_nan(spoilt) else 'inf'}, and skipping would not mend it"
+        if self._history.in_a_row >= self._limit:
+            yield f"{self._limit} in a row were skipped before it, which is the limit"
 
     def _holds_a_loop(self, passes: PassLog) -> bool:
-        if any(begun.dataset_id not in self._drawn_on for begun in passes.begun):
+        if any(dataset_id not in self._history.drawn_on for dataset_id in passes.begun):
             return True
         # The loop's iterator may be made just before the block, as by `enumerate(loader)`.
-        return self._steps == 1 and any(not before and older.delivered > 1 for older, before in passes.older.items())
+        return self._entered == 1 and any(not before and older.delivered > 1 for older, before in passes.older.items())
 
-    def _warn_if_many(self) -> None:
-        if not self._has_warned and self._steps >= _FEWEST_STEPS_FOR_A_SHARE and 10 * self._skipped > self._steps:
-            self._has_warned = True
-            warnings.warn(
-                f"torchguard has skipped {self._skipped} of {self._steps} steps, which is more than a tenth. That is "
-                "hardly a few stray samples. torchguard.scan(loader, step) finds them all, and the likely cause.",
-                RuntimeWarning,
-                stacklevel=3,
-            )
+
+def _place() -> Any:
+    frame = next((frame for frame in stack.frames() if not stack.is_standard(frame.f_code.co_filename)), None)
+    return frame and (frame.f_code, frame.f_lasti, threading.get_ident())
+
+
+def _tensors_of(found: Sequence[Any], models: ModelTree, step: Step) -> Iterator[Tensor]:
+    yield from (value for value in found if objects.is_a(value, Tensor))
+    yield from (parameter for _, _, parameter in models.parameters())
+    yield from step.parameters_of_optimizers()
+    for optimizer in (value for value in found if objects.is_a(value, Optimizer)):
+        yield from (
+            own for group in objects.attributes_of(optimizer).get("param_groups", ()) for own in group["params"]
+        )
+
+
+def _warn_if_many(history: _History) -> None:
+    if not history.has_warned and history.steps >= _FEWEST_STEPS_FOR_A_SHARE and 10 * history.skipped > history.steps:
+        history.has_warned = True
+        warnings.warn(
+            f"torchguard has skipped {history.skipped} of {history.steps} steps, which is more than a tenth. That is "
+            "hardly a few stray samples. torchguard.scan(loader, step) finds them all, and the likely cause.",
+            RuntimeWarning,
+            stacklevel=3,
+        )

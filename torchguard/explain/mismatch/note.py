@@ -8,7 +8,7 @@ from torch.nn import Module
 
 from ...runtime import internals, stack
 from ...runtime.origin import is_module
-from .. import failed_call, modules, operands
+from .. import failed_call, modules, notes, operands
 from ..failed_call import FailedCall
 from ..model_tree import ModelTree
 from ..operands import Operand
@@ -32,9 +32,10 @@ def about(failure: BaseException, error: BaseException) -> str | None:
         shown = operands.distinct([*operands.on_the_line(place)[:_MOST_TENSORS], *within_torch])
         if not shown or any(internals.tensors.is_fake(operand.tensor) for operand in shown):
             return None
-        tree = ModelTree([*reversed(call.modules), *filter(is_module, modules.values_in(call.frames))])
+        tree = modules.models_in(call.frames)
         strays = strays_of(tree)
         involved = within_torch if call.layer is not None else [*operands.of_operation(place), *within_torch]
+        notes.mark_as_said(error, HEADLINE)
         width = max(len(operand.name) for operand in shown)
         return compose(
             HEADLINE,

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import collections
 import dis
-import itertools
 import types
-from typing import Any, Iterator, NamedTuple, Sequence
+from typing import Iterator, NamedTuple, Sequence
 
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from ...runtime import internals, variables
-from ...runtime.batches import Attribute, Path, literal, spelled
+from ...runtime import internals
+from ...runtime.objects import Found, Path, Walk, is_a, literal, spelled
 from ..model_tree import ModelTree, buffers_of, parameters_of
 from ..operands import Operand
 from .kinds import Mismatch
 
 _DEEPEST = 3
 _MOST_ITEMS = 1000
+_MOST_VISITS = 10_000
+_CONTAINERS = (list, tuple, dict, collections.OrderedDict)
 
 
 class Stray(NamedTuple):
@@ -40,26 +41,21 @@ class Stray(NamedTuple):
 
 def strays_of(tree: ModelTree) -> list[Stray]:
     """A model may list layers that it has registered too, and those are no strays."""
-    found = [
-        stray
-        for module, _ in tree.members.values()
-        for name, value in list(variables.attributes_of(module).items())
-        if name not in internals.modules.REGISTRIES
-        for stray in _within(module, (Attribute(name),), value, None)
-    ]
+    found = [stray for member in tree.members.values() for stray in _held_by(member.module)]
     members = tree.members.values()
-    registered = {id(module) for module, path in members if path[1:]}
-    registered |= {id(tensor) for module, _ in members for tensor in (*parameters_of(module), *buffers_of(module))}
+    registered = {id(module) for module, path, _ in members if path[1:]}
+    registered |= {id(tensor) for module, _, _ in members for tensor in (*parameters_of(module), *buffers_of(module))}
     return [stray for stray in found if id(stray.value) not in registered and not _is_above(stray)]
 
 
-def _within(owner: Module, path: Path, value: Any, container: type | None) -> Iterator[Stray]:
-    if issubclass(type(value), Tensor) or (container and issubclass(type(value), Module)):
-        yield Stray(owner, path, value, container)
-    elif type(value) in (list, tuple, dict, collections.OrderedDict) and len(path) < _DEEPEST:
-        items = value.items() if isinstance(value, dict) else enumerate(value)
-        for key, item in itertools.islice(items, _MOST_ITEMS):
-            yield from _within(owner, (*path, key), item, type(value)) if type(key) in (int, str) else ()
+def _held_by(owner: Module) -> Iterator[Stray]:
+    def opens(found: Found) -> bool:
+        return not found.depth or (type(found.value) in _CONTAINERS and found.depth < _DEEPEST)
+
+    for path, value, holder, depth in Walk([Found((), owner)], opens, _MOST_VISITS, _MOST_ITEMS):
+        container = type(holder.value) if holder is not None and depth > 1 else None
+        if is_a(value, Tensor) or (container and is_a(value, Module)):
+            yield Stray(owner, path, value, container)
 
 
 def _is_above(stray: Stray) -> bool:
@@ -69,7 +65,7 @@ def _is_above(stray: Stray) -> bool:
 
 def registered_in(model: Module) -> list[Tensor]:
     members = ModelTree([model]).members.values()
-    return [tensor for module, _ in members for tensor in (*parameters_of(module), *buffers_of(module))]
+    return [tensor for module, _, _ in members for tensor in (*parameters_of(module), *buffers_of(module))]
 
 
 def left_behind(

@@ -8,6 +8,7 @@ from . import (
     distributed,
     dynamo,
     frames,
+    geometric,
     inductor,
     jit,
     loaders,
@@ -17,6 +18,7 @@ from . import (
     ops,
     optimizers,
     scalers,
+    storages,
     tensors,
 )
 
@@ -28,6 +30,7 @@ __all__ = [
     "distributed",
     "dynamo",
     "frames",
+    "geometric",
     "inductor",
     "jit",
     "loaders",
@@ -37,5 +40,6 @@ __all__ = [
     "ops",
     "optimizers",
     "scalers",
+    "storages",
     "tensors",
 ]

@@ -22,6 +22,15 @@ _get_from_tls = private("torch._C._get_obj_in_tls", (2, 4))
 _SHOWS_HOOKS = lookup("torch._C._autograd.SavedTensor.unpack_hook") is not None
 RUN_ENGINE = "_engine_run_backward"  # in `torch.autograd`, for both `backward` and `grad`
 private(f"torch.autograd.{RUN_ENGINE}", (2, 4))
+BACKWARD = RUN_ENGINE if hasattr(torch.autograd, RUN_ENGINE) else "backward"
+
+
+def arguments_of_backward(args: Any, kwargs: Any) -> tuple[Any, Any, bool]:
+    """Of a call of `BACKWARD`: the roots, the inputs if any were named, and whether it adds to their `.grad`."""
+    roots = args[0] if args else kwargs.get("tensors", ())
+    at = 4 if BACKWARD == RUN_ENGINE else 5
+    inputs = args[at] if len(args) > at else kwargs.get("inputs")
+    return [roots] if isinstance(roots, torch.Tensor) else roots, inputs, kwargs.get("accumulate_grad", True)
 
 
 def is_in_backward() -> bool:
@@ -32,7 +41,7 @@ def running_node() -> Any:
     """The node that the engine is running, or None. Where `is_in_backward` will do, use that."""
     node = _current_node()
     if node is not None:
-        next_nodes(node)
+        next_edges(node)
     return node
 
 
@@ -54,21 +63,24 @@ def is_in_builtin_backward() -> bool:
     return hasattr(_builtin_nodes, type(running_node()).__name__)
 
 
-def next_nodes(node: Any) -> tuple[Any, ...]:
-    """A node, or None, for each input of the forward op. Walk a graph only through this.
+def next_edges(node: Any) -> tuple[tuple[Any, int], ...]:
+    """For each input of the forward op: a node or None, and the number of its result. Use nothing else for this.
 
     torch frees a chain of nodes in a loop, but recursively once Python has seen them, and some 50,000 then overflow
     the stack. Python bounds the depth at which it frees its own containers, so each node holds the next ones in one.
     """
-    following = tuple(edge_node for edge_node, _ in node.next_functions)
-    node.metadata["torchguard"] = following
-    return following
+    edges: tuple[tuple[Any, int], ...] = node.next_functions
+    node.metadata["torchguard"] = edges
+    return edges
 
 
-def next_edges(node: Any) -> list[tuple[Any, int]]:
-    """As `next_nodes`, each with the number of its forward op's result."""
-    next_nodes(node)
-    return list(node.next_functions)
+def next_nodes(node: Any) -> tuple[Any, ...]:
+    return tuple(following for following, _ in next_edges(node))
+
+
+def is_a_leaf(node: Any) -> bool:
+    """Whether it adds to the gradient of its `variable`."""
+    return type(node).__name__ == "AccumulateGrad"
 
 
 def saved_value(node: Any, name: str) -> Any:

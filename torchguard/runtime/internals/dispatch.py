@@ -49,6 +49,16 @@ def written_arguments(op: Any) -> tuple[tuple[int, str], ...]:
     return tuple((at, each.name) for at, each in arguments if each.alias_info is not None and each.alias_info.is_write)
 
 
+def argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+def without_a_frame(op: Any) -> Callable[..., Any]:
+    """So that a message finds the function that the program called, just above it."""
+    call: Callable[..., Any] = op._op
+    return call
+
+
 def is_overload(target: Any) -> bool:
     return isinstance(target, torch._ops.OpOverload)
 

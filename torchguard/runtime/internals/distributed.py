@@ -7,9 +7,6 @@ import sys
 import torch
 
 from ..heap import instances_of
-from .names import private
-
-default_store = private("torch.distributed.distributed_c10d._get_default_store", (1, 5))
 
 
 def gathered_parameters() -> list[tuple[torch.Tensor, torch.Tensor]]:

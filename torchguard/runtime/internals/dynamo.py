@@ -49,6 +49,12 @@ def run_while_tracing(function: F) -> F:
     return function
 
 
+def switch_of_old_releases() -> tuple[Any, str]:
+    """Before torch 2.6: the function with which each compiled call turns Dynamo on, after its module."""
+    module = sys.modules[EVAL_FRAME]
+    return module, "_maybe_set_eval_frame" if hasattr(module, "_maybe_set_eval_frame") else "set_eval_frame"
+
+
 def waive_fullgraph() -> None:
     """Keep the running `fullgraph=True` call from failing because nothing in it was compiled."""
     if _set_frame_count is not None and _set_frame_count(-1) >= 0:  # -1 stops the count, and it is set only from there

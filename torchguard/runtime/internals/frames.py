@@ -5,6 +5,8 @@ from __future__ import annotations
 from types import FrameType
 from typing import Iterable
 
+from ...frames import argument_of
+
 
 def is_dispatch_plumbing(frame: FrameType) -> bool:
     """The frames that torch puts between an op's caller and a mode."""
@@ -18,7 +20,7 @@ def is_autograd_engine(frame: FrameType) -> bool:
 def op_called_by(frame: FrameType) -> str | None:
     """The name of the `torch.ops` op, if this frame is its `__call__`."""
     if frame.f_code.co_name == "__call__" and frame.f_globals.get("__name__") == "torch._ops":
-        return f"torch.ops.{frame.f_locals[frame.f_code.co_varnames[0]]}"
+        return f"torch.ops.{argument_of(frame, frame.f_code.co_varnames[0])}"
     return None
 
 
@@ -28,7 +30,7 @@ def triton_kernel_launched_by(callers: Iterable[FrameType]) -> str | None:
         module = frame.f_globals.get("__name__") or "triton."  # Inductor's launchers are made by exec
         if not module.startswith(("triton.", "torch._inductor.runtime.")):
             return None
-        function = getattr(frame.f_locals.get("self"), "fn", None)
+        function = getattr(argument_of(frame), "fn", None)
         if frame.f_code.co_name == "run" and hasattr(function, "__name__"):
             return str(function.__name__)  # type: ignore[union-attr]
     return None

@@ -8,6 +8,8 @@ from typing import Any, Iterable
 
 import torch
 
+from ...frames import argument_of
+
 MODULE = "torch._inductor.compile_fx"
 COMPILERS = (MODULE, "torch._dynamo.backends.debugging")  # the second has aot_eager
 GRAPH_PASSES = (MODULE, "_recursive_post_grad_passes")
@@ -33,7 +35,7 @@ def enclosing_higher_order_ops(callers: Iterable[FrameType]) -> list[str] | None
     names, is_in_aot_autograd = [], False
     for frame in callers:
         module = frame.f_globals.get("__name__", "")
-        if module == "torch._ops" and isinstance(op := frame.f_locals.get("self"), torch._ops.HigherOrderOperator):
+        if module == "torch._ops" and isinstance(op := argument_of(frame), torch._ops.HigherOrderOperator):
             names.append(op.name())
         elif module.startswith("torch._inductor."):  # its own passes trace their patterns
             return names if module == MODULE and is_in_aot_autograd else None

@@ -8,20 +8,22 @@ from typing import Any, Iterable, NamedTuple
 
 import torch
 
+from ...frames import argument_of
 from .names import private
 
 ITERATOR = private("torch.utils.data.dataloader._BaseDataLoaderIter", (1, 5))
+WAYS_TO_ITERATE = ("__iter__", "_get_iterator")  # methods of the loader
 DRAW_INDICES = "_next_index"  # a method of the iterator
 FETCHER = private("torch.utils.data._utils.fetch._MapDatasetFetcher", (1, 5))
 _ANY_FETCHER = private("torch.utils.data._utils.fetch._BaseDatasetFetcher", (1, 5))
+STREAM_FETCHER = private("torch.utils.data._utils.fetch._IterableDatasetFetcher", (1, 5))
 WORKER_ERROR = private("torch._utils.ExceptionWrapper", (1, 5))  # carries an error out of a worker, as `exc_msg`
 _COLLATING = private("torch.utils.data._utils.collate", (1, 5))
 
 
-def fields_of_graph_batch(attributes: dict[str, Any]) -> Any:
-    """Given the attributes of one of PyG's batches: the dict of its fields, or None."""
-    store = attributes.get("_store")
-    return None if store is None else object.__getattribute__(store, "__dict__").get("_mapping")
+def has_a_transform(table: Any) -> bool:
+    """For a table of the `datasets` library, which hands a transform whole batches."""
+    return bool(vars(table).get("_format_type") == "custom")
 
 
 class LoaderFacts(NamedTuple):
@@ -31,7 +33,6 @@ class LoaderFacts(NamedTuple):
     is_map_style: bool = True
     is_in_order: bool = True
     has_workers: bool = False
-    worker_init: Any = None
     start_method: Any = None  # of the workers: its name, a context, or None for the default
 
 
@@ -44,7 +45,6 @@ def facts_of(iterator: Any) -> LoaderFacts:
         is_map_style=iterator._dataset_kind == torch.utils.data.dataloader._DatasetKind.Map,
         is_in_order=getattr(iterator, "_in_order", True),
         has_workers=iterator._num_workers > 0,
-        worker_init=getattr(iterator, "_worker_init_fn", None),
         start_method=workers[0]._start_method if workers else None,
     )
 
@@ -56,28 +56,31 @@ def facts_of_loader(loader: Any) -> LoaderFacts:
         makes_batches=loader.batch_sampler is not None,
         is_map_style=not isinstance(loader.dataset, torch.utils.data.IterableDataset),
         has_workers=loader.num_workers > 0,
-        worker_init=loader.worker_init_fn,
         start_method=loader.multiprocessing_context,
     )
+
+
+def _is_torchs(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("torch.utils.data.")
 
 
 def fetch_underway(frames: Iterable[FrameType]) -> tuple[LoaderFacts, Any] | None:
     """The loader and the indices, if these frames are loading or collating a batch of a map-style dataset."""
     for frame in frames:
-        if frame.f_code.co_name == "fetch" and isinstance(fetcher := frame.f_locals.get("self"), FETCHER):
+        if frame.f_code.co_name == "fetch" and _is_torchs(frame) and isinstance(fetcher := argument_of(frame), FETCHER):
             facts = LoaderFacts(fetcher.dataset, fetcher.collate_fn, makes_batches=fetcher.auto_collation)
-            return facts, frame.f_locals.get("possibly_batched_index")
+            return facts, argument_of(frame, "possibly_batched_index")
     return None
 
 
 def fetch_in(frames: Iterable[FrameType]) -> FrameType | None:
     """The frame that loads and collates a batch, of a dataset of either kind."""
-    fetches = (frame for frame in frames if frame.f_code.co_name == "fetch")
-    return next((frame for frame in fetches if issubclass(type(frame.f_locals.get("self")), _ANY_FETCHER)), None)
+    fetches = (frame for frame in frames if frame.f_code.co_name == "fetch" and _is_torchs(frame))
+    return next((frame for frame in fetches if issubclass(type(argument_of(frame)), _ANY_FETCHER)), None)
 
 
 def iterator_in(frames: Iterable[FrameType]) -> Any:
-    owners = (frame.f_locals.get("self") for frame in frames if frame.f_code.co_name == "__next__")
+    owners = (argument_of(frame) for frame in frames if frame.f_code.co_name == "__next__" and _is_torchs(frame))
     return next((owner for owner in owners if issubclass(type(owner), ITERATOR)), None)
 
 
@@ -93,11 +96,11 @@ def collation_in(steps: Iterable[tuple[FrameType, int]]) -> Collation | None:
     frame = fetch_in(lines)
     if frame is None or "collate_fn" not in linecache.getline(frame.f_code.co_filename, lines[frame]):
         return None
-    fetcher, indices, data = (frame.f_locals[name] for name in ("self", "possibly_batched_index", "data"))
-    if not fetcher.auto_collation or type(data) is not list:
-        return None
-    facts = LoaderFacts(fetcher.dataset, fetcher.collate_fn, True, is_map_style=isinstance(fetcher, FETCHER))
-    return Collation(facts, indices, list(data))
+    fetcher, indices, data = (argument_of(frame, name) for name in ("self", "possibly_batched_index", "data"))
+    facts = LoaderFacts(
+        fetcher.dataset, fetcher.collate_fn, fetcher.auto_collation, is_map_style=isinstance(fetcher, FETCHER)
+    )
+    return Collation(facts, indices, list(data) if fetcher.auto_collation and type(data) is list else [])
 
 
 def is_torchs_collate(collate: Any) -> bool:

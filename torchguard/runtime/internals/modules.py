@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any
+import inspect
+from typing import Any, Callable
 
 import torch
 
 from .names import private
 
+Registry = Callable[[torch.nn.Module], Any]
+
+CONVERT = "_apply"  # the method behind `to` and `half`
 CALL_CODE = (private("torch.nn.Module._call_impl", (1, 6)) or torch.nn.Module.__call__).__code__
 
 
 def is_initialized(module: torch.nn.Module) -> bool:
-    return "_modules" in vars(module)
+    return "_modules" in object.__getattribute__(module, "__dict__")
 
 
 def buffers_of(module: torch.nn.Module) -> Any:
@@ -30,6 +34,16 @@ def children_of(module: torch.nn.Module) -> Any:
     return module._modules
 
 
+def is_lazy(module: torch.nn.Module) -> bool:
+    return "_initialize_hook" in vars(module)
+
+
+def initialize(module: Any, args: Any, kwargs: Any) -> None:
+    """A lazy module, as its first call would."""
+    takes_keywords = "kwargs" in inspect.signature(module._infer_parameters).parameters
+    module._infer_parameters(module, args, *[kwargs] * takes_keywords)
+
+
 def registries_of(module: torch.nn.Module) -> list[Any]:
     return [module._parameters, module._buffers, module._modules]
 
@@ -37,3 +51,4 @@ def registries_of(module: torch.nn.Module) -> list[Any]:
 # The names under which torch's wrappers keep the module that they wrap. The program does not know them.
 WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 REGISTRIES = ("_parameters", "_buffers", "_modules")
+TABLES = frozenset(vars(torch.nn.Module()))  # what every module has: those, and many tables of hooks

@@ -10,12 +10,12 @@ from __future__ import annotations
 
 import collections
 import itertools
-from typing import Any, Iterator, NamedTuple, Sequence, Tuple
+from typing import Any, NamedTuple, Sequence, Tuple
 
 import torch
 from torch import Tensor
 
-from ....runtime import internals, tags
+from ....runtime import internals
 from ....runtime.origin import Origin
 from ....runtime.tensors import PLAIN_TYPES, compact, is_dense
 from .plans import Plan, Treatment
@@ -226,8 +226,3 @@ def ledger_of(storage: Any) -> Ledger:
         ledger = Ledger()
         setattr(storage, _TAG, ledger)
     return ledger
-
-
-def live_tensors() -> Iterator[tuple[Ledger, Tensor]]:
-    """After a failure: the tensors that Python still knows."""
-    return tags.tagged_tensors(_TAG)

@@ -12,10 +12,10 @@ from ....explain import modules
 from ....explain.modules import Located
 from ....explain.non_finite import CHECK_THE_DATA, Phase, Source, kind_of, one_of
 from ....explain.text import Fact, listing, summary
-from ....runtime import job
+from ....runtime import dispatch_modes, job
 from ....runtime.tensors import Outline
 from .. import holders
-from . import MEASURED, Tape, eager, reasons, rows
+from . import MEASURED, Tape, reasons, rows
 from .playback import Playback, Seen
 from .trail import Suspect, Trail
 
@@ -24,21 +24,19 @@ _MOST_REPEATS = 3
 _UNSEEN_WRITERS = "numpy, a custom kernel or another thread"
 
 
-def source_of(tape: Tape, tensors: Sequence[Tensor]) -> Source | None:
+def source_of(tape: Tape, playback: Playback, tensors: Sequence[Tensor]) -> Source | None:
     """Of the first bad value to reach any of the tensors. None if the tape does not show it."""
-    playback = Playback(tape, tensors)
     return _behind(tape, playback, [playback.of_tensor(tensor) for tensor in tensors])
 
 
-def source_of_gradients(tape: Tape, gradients: Sequence[Tensor]) -> Source | None:
+def source_of_gradients(tape: Tape, playback: Playback, gradients: Sequence[Tensor]) -> Source | None:
     """No trail leads through a collective, so this rank's own part is followed from where it entered one."""
     if not (job.has_other_ranks() and tape.sent()):
-        return source_of(tape, gradients)
-    playback = Playback(tape, ())
+        return source_of(tape, playback, gradients)
     own = [seen for operand in tape.sent() if (seen := playback.of_operand(operand)) and seen.values.is_bad]
     if own:
         return _behind(tape, playback, own)
-    later = source_of(tape, gradients)
+    later = source_of(tape, playback, gradients)
     elsewhere = Source(Phase.BACKWARD, "another rank, since this rank's own gradients were finite", advice=None)
     return later if later and later.op else elsewhere
 
@@ -84,7 +82,7 @@ class _Account:
         else:
             source = self._of_op(first)
             if source and later:
-                source.more.append(("again", _repeats(later)))
+                source.more.append(("again", _repeats(later, self._playback)))
         if source and first.became_nan_in:
             maker = first.became_nan_in
             why = reasons.of_infinite_inputs(maker, self._playback.inputs(maker))
@@ -95,7 +93,7 @@ class _Account:
         seen, playback = suspect.seen, self._playback
         assert seen.call is not None
         inputs = [each for each in playback.inputs(seen) if each.entry.view.dtype in MEASURED]
-        kind, module = suspect.kind, _module_of(seen)
+        kind, module = suspect.kind, _module_of(seen, playback)
         subject = f"{_name(seen)}{f', in {module},' if module else ''}"
         source = Source(_phase_of(seen), "", seen.op, module, lines=_lines_of(seen), advice=None)
         if suspect.mask is not None:
@@ -126,7 +124,7 @@ class _Account:
         entry, tensor, kind = seen.entry, playback.tensor_of(seen), suspect.kind
         if tensor is not None and suspect.used is not None:
             kind = kind_of(tensor.cpu()[suspect.used])
-        if (held := holders.of_memory(playback.tensors_on(entry.ledger))) is not None:
+        if (held := holders.of_memory(playback.tensors_on(entry.ledger), playback.models)) is not None:
             return held
         outline = _summary_of(seen)
         writers = playback.inputs(seen)
@@ -134,13 +132,15 @@ class _Account:
         if unfilled is not None:
             what = f"memory from {unfilled.op}, {outline}, holds {kind} that no op has written. "
             what += "It was never filled, or a custom kernel wrote that"
-            return Source(_phase_of(unfilled), what, None, _module_of(unfilled), _lines_of(unfilled), advice=None)
+            return Source(
+                _phase_of(unfilled), what, None, _module_of(unfilled, playback), _lines_of(unfilled), advice=None
+            )
         if any(each.call for each in writers):
             others = f"{_UNSEEN_WRITERS}{', or it came from another rank' * job.has_other_ranks()}"
             what = f"a tensor, {outline}, holds {kind} that no op has written. It was written by {others}"
             phase = _phase_of(writers[0]) if entry.was_computed else Phase.INPUT
             return Source(phase, what, tensor=tensor if phase is Phase.INPUT else None, advice=None)
-        if entry.was_computed or eager.compiled_code_may_run_unseen():
+        if entry.was_computed or dispatch_modes.compiled_code_may_run_unseen():
             return None  # by a kernel that is not an op, such as a compiled one, or too long ago
         return Source(
             Phase.INPUT,
@@ -154,12 +154,12 @@ class _Account:
     def _about_mask(self, mask: Seen) -> Fact:
         if mask.call is not None:
             return "mask", f"the inf was put there by {_name(mask)}{_at(mask)}"
-        held = holders.of_memory(self._playback.tensors_on(mask.entry.ledger))
+        held = holders.of_memory(self._playback.tensors_on(mask.entry.ledger), self._playback.models)
         return "mask", held.what if held else f"the -inf came from an input, {_summary_of(mask)}"
 
 
-def _repeats(later: Sequence[Suspect]) -> str:
-    layers = dict.fromkeys(module.name for each in later[:_MOST_REPEATS] if (module := _module_of(each.seen)))
+def _repeats(later: Sequence[Suspect], playback: Playback) -> str:
+    layers = dict.fromkeys(module.name for each in later[:_MOST_REPEATS] if (module := _module_of(each.seen, playback)))
     where = f", as in {listing(list(layers))}" if layers else ""
     return f"that is the first call of this line to do so. {len(later):,} more did{where}"
 
@@ -179,8 +179,8 @@ def _summary_of(seen: Seen) -> str:
     return summary(Outline(seen.entry.view.shape, seen.entry.view.dtype, seen.entry.extremes[0].device))
 
 
-def _module_of(seen: Seen) -> Located | None:
-    return modules.module_of(seen.call.origin) if seen.call and seen.call.origin else None
+def _module_of(seen: Seen, playback: Playback) -> Located | None:
+    return modules.module_of(seen.call.origin, playback.models) if seen.call and seen.call.origin else None
 
 
 def _lines_of(seen: Seen) -> Sequence[Any]:

@@ -10,9 +10,9 @@ from typing import Any, Iterator
 
 import torch
 
-from ....runtime import internals
+from ....runtime import graphs, internals
 from ....runtime.tensors import tensors_in
-from .. import graph, ops
+from .. import ops
 from . import OpCall, Tape, storage_of
 from .plans import Plan, Treatment
 from .recording import Mode, is_taping, out_of_sight
@@ -24,10 +24,10 @@ _NEAREST_NODES = 32  # are always looked at, since the forward pass may have run
 @contextlib.contextmanager
 def unhindered(tape: Tape, roots: Any) -> Iterator[None]:
     """Around a backward pass."""
-    most = graph.MOST_NODES if tape.has_seen_a_decomposition else _NEAREST_NODES
+    most = graphs.MOST_NODES if tape.has_seen_a_decomposition else _NEAREST_NODES
     with contextlib.ExitStack() as hooks:
         with internals.modes.no_torch_function():
-            nodes = graph.nodes_from([root.grad_fn for root in tensors_in(roots)], most)
+            nodes = list(graphs.nodes_from([root.grad_fn for root in tensors_in(roots)], most))
         for node in nodes:
             if type(node).__name__ in CHECKING_NODES:
                 aside = _SteppingAside(tape, node)

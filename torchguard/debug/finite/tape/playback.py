@@ -6,13 +6,15 @@ import collections
 import functools
 import math
 from dataclasses import dataclass
+from types import FrameType
 from typing import Iterator, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
 
-from ....runtime import internals
-from .. import graph, ops
+from ....explain.model_tree import ModelTree
+from ....runtime import graphs, internals, objects
+from .. import ops
 from . import (
     BY_HAND,
     MEASURED,
@@ -26,7 +28,6 @@ from . import (
     View,
     extremes_of,
     ledger_of,
-    live_tensors,
     storage_of,
 )
 
@@ -124,10 +125,10 @@ class Seen:
 
 
 class Playback:
-    """For one failure. What autograd has saved behind `values` counts as alive."""
+    """For one failure. The tensors that it knows are those behind `values`, and those that the frames lead to."""
 
-    def __init__(self, tape: Tape, values: Sequence[Tensor]) -> None:
-        self._tape, self._values = tape, values
+    def __init__(self, tape: Tape, values: Sequence[Tensor], frames: Sequence[FrameType], models: ModelTree) -> None:
+        self._tape, self._values, self._frames, self.models = tape, values, frames, models
         self._seen: dict[int, Seen] = {}
         self._parameters: dict[tuple[Ledger, View], Seen | None] = {}
 
@@ -214,12 +215,17 @@ class Playback:
 
     @functools.cached_property
     def _live(self) -> dict[Ledger, list[Tensor]]:
-        nodes = graph.nodes_from(value.grad_fn for value in self._values)
-        saved = [tensor for node in nodes for _, tensor in internals.autograd.saved_tensors(node)]
+        tensors = [*self._values, *(own for _, _, own in (*self.models.parameters(), *self.models.buffers()))]
+        for node in graphs.nodes_from(value.grad_fn for value in self._values):
+            tensors += [tensor for _, tensor in internals.autograd.saved_tensors(node)]
+            tensors += [node.variable] if internals.autograd.is_a_leaf(node) else []
+        for module, _, _ in self.models.members.values():
+            tensors += objects.attributes_of(module).values()
+        tensors += [found.value for some in objects.reach(self._frames) for found in some]
         found = collections.defaultdict(list)
-        for ledger, tensor in live_tensors():
-            found[ledger].append(tensor)
-        del saved  # until now, so that Python knew them
+        for tensor in tensors:
+            if (storage := storage_of(tensor)) is not None:
+                found[ledger_of(storage)].append(tensor)
         return found
 
 

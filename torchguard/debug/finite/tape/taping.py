@@ -8,12 +8,15 @@ from typing import Any, Callable, Iterator
 
 import torch
 
-from ....runtime import internals
-from ....runtime.installed import BUILD, HAS_DISPATCHER_HOOKS
+from ....runtime import dispatch_modes, internals
+from ....runtime.installed import HAS_DISPATCHER_HOOKS
 from ....runtime.patching import Patches
+from ....state.log import tell_once
 from ....state.policy import Policy
-from . import Tape, eager, formulas
+from . import Tape, formulas
 from .recording import Mode
+
+_RUNS_EAGERLY = 'torchguard: with finite="op", compiled code runs eagerly, so that each op can be seen.'
 
 
 class _Thread(threading.local):
@@ -35,9 +38,9 @@ class Taping:
     def start(self, settings: Policy) -> None:
         with self._lock:
             if not self._users:
-                eager.run_compiled_code_eagerly(self._undo, _is_on_this_thread, _stepping_aside)
-                _let_subclasses_be_made(self._undo)
                 patches = Patches()
+                dispatch_modes.run_compiled_code_eagerly(patches, Mode, lambda: tell_once(_RUNS_EAGERLY))
+                dispatch_modes.let_subclasses_be_made(patches, Mode)
                 patches.wrap(torch.autograd, internals.autograd.RUN_ENGINE, self._run_engine)
                 self._undo.callback(patches.undo)
             self._users.add(settings)
@@ -62,13 +65,13 @@ class Taping:
 
     @internals.dynamo.never_compiled
     def _run_engine(self, run: Callable[..., Any], instance: Any, args: Any, kwargs: Any) -> Any:
-        if not args or not _is_on_this_thread() or internals.modes.is_tracing():
+        if not args or not dispatch_modes.is_on(Mode) or internals.modes.is_tracing():
             return run(*args, **kwargs)
         with formulas.unhindered(self._tape, args[0]):
             return run(*args, **kwargs)
 
     def is_on(self) -> bool:
-        return HAS_DISPATCHER_HOOKS and _is_on_this_thread()
+        return HAS_DISPATCHER_HOOKS and dispatch_modes.is_on(Mode)
 
     @contextlib.contextmanager
     def as_before(self, was_taped: bool) -> Iterator[None]:
@@ -76,7 +79,7 @@ class Taping:
         if was_taped == self.is_on():
             yield
         elif not was_taped:
-            with _stepping_aside():
+            with dispatch_modes.stepping_aside(Mode):
                 yield
         else:
             user = Policy()
@@ -85,33 +88,3 @@ class Taping:
                 yield
             finally:
                 self.stop(user)
-
-
-def _let_subclasses_be_made(undo: contextlib.ExitStack) -> None:
-    """On torch 2.4 `as_subclass` fails under any mode, and with it lazy modules. It is known to work from 2.14."""
-
-    def unseen(as_subclass: Callable[..., Any], instance: Any, args: Any, kwargs: Any) -> Any:
-        with _stepping_aside():
-            return as_subclass(*args, **kwargs)
-
-    if BUILD.release < (2, 14):
-        patches = Patches()
-        patches.wrap(torch.Tensor, "as_subclass", unseen)
-        undo.callback(patches.undo)
-
-
-def _is_on_this_thread() -> bool:
-    return any(type(mode) is Mode for mode in internals.modes.dispatch_modes())
-
-
-@contextlib.contextmanager
-def _stepping_aside() -> Iterator[None]:
-    mode = internals.modes.innermost_dispatch_mode()
-    if type(mode) is not Mode:
-        yield
-        return
-    mode.__exit__(None, None, None)
-    try:
-        yield
-    finally:
-        mode.__enter__()

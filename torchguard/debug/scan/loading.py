@@ -1,0 +1,101 @@
+"""What runs in the loader, or in its workers: it keeps the samples beside their batch, so that each is loaded once."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from typing import Any, Callable, Iterator, NamedTuple, Sequence
+
+import wrapt
+from torch import Tensor
+from torch.utils.data import get_worker_info
+
+from ...runtime import internals
+from ...runtime.internals.loaders import LoaderFacts
+from ...state import faults
+from ..samples.parts import copy_of
+
+
+class Failed:
+    """In place of a sample or a batch. torch would drop the whole batch that an error falls into."""
+
+    def __init__(self, error: Exception) -> None:
+        in_a_worker = get_worker_info() is not None
+        self._error = internals.loaders.WORKER_ERROR(where="in DataLoader worker") if in_a_worker else error
+
+    def error(self) -> Any:
+        return self._error if isinstance(self._error, Exception) else faults.unless_it_fails(self._error.reraise)
+
+
+def attempted(function: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return function(*args)
+    except Exception as error:
+        if faults.is_interruption(error):
+            raise
+        return Failed(error)
+
+
+class WithErrorsAsSamples(wrapt.ObjectProxy):  # type: ignore[type-arg]
+    __getitems__ = None
+
+    def __getitem__(self, index: Any) -> Any:
+        return attempted(lambda: self.__wrapped__[index])
+
+    def __iter__(self) -> Iterator[Any]:
+        samples, end = iter(self.__wrapped__), object()
+        while (sample := attempted(next, samples, end)) is not end:
+            yield sample
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return WithErrorsAsSamples, (self.__wrapped__,)
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """A row of a tensor would take the whole of it along."""
+        return value.detach().clone().__reduce_ex__(4) if isinstance(value, Tensor) else NotImplemented
+
+
+class Samples:
+    """From a worker they come as bytes, which are read only if the batch fails. Each tensor would take a file."""
+
+    def __init__(self, samples: Sequence[Any]) -> None:
+        self._samples: Any = samples
+        if get_worker_info() is not None:
+            _Pickler(file := io.BytesIO(), 4).dump(samples)
+            self._samples = file.getvalue()
+
+    def __getitem__(self, row: int) -> Any:
+        if type(self._samples) is bytes:
+            self._samples = pickle.loads(self._samples)
+        return self._samples[row]
+
+
+class Loaded(NamedTuple):
+    batch: Any  # or a Failed
+    size: int = 0
+    samples: Samples | None = None
+    invalid_graphs: Sequence[int] = ()  # their rows
+
+
+class Collate:
+    def __init__(self, facts: LoaderFacts, keeps_samples: bool) -> None:
+        self._collate, self._makes_batches, self._keeps_samples = facts.collate, facts.makes_batches, keeps_samples
+
+    def __call__(self, fetched: Any) -> Loaded:
+        if not self._keeps_samples:
+            return Loaded(attempted(self._collate, fetched))
+        samples = fetched if self._makes_batches else [fetched]
+        changes_none = self._makes_batches and internals.loaders.is_torchs_collate(self._collate)
+        kept = faults.unless_it_fails(lambda: Samples(samples if changes_none else copy_of(samples)))
+        invalid_graphs = [row for row, sample in enumerate(samples) if _is_an_invalid_graph(sample)]
+        count, failed = len(samples), next((sample for sample in samples if type(sample) is Failed), None)
+        batch = failed or attempted(self._collate, fetched)
+        return Loaded(batch, count, None if isinstance(kept, Exception) else kept, invalid_graphs)
+
+
+def _is_an_invalid_graph(sample: Any) -> bool:
+    """In a batch, an edge past its last node lands in the next graph, and fails nothing."""
+    graphs = filter(internals.geometric.is_a_graph, sample if type(sample) in (list, tuple) else [sample])
+    return any(isinstance(faults.unless_it_fails(getattr(graph, "validate", bool)), ValueError) for graph in graphs)

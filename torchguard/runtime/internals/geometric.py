@@ -1,0 +1,38 @@
+"""How PyTorch Geometric stores a graph and a batch of graphs. Nothing here imports it, or calls its methods."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, Iterable
+
+
+def _is_its(value: Any, module: str, name: str) -> bool:
+    kind = getattr(sys.modules.get(f"torch_geometric.data.{module}"), name, None)
+    return kind is not None and type.__subclasscheck__(kind, type(value))
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    return object.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]
+
+
+def is_a_graph(value: Any) -> bool:
+    return _is_its(value, "data", "BaseData")
+
+
+def items_of(value: Any) -> Iterable[tuple[Any, Any]] | None:
+    """The fields of a graph, and its stores for each type of node and edge. None for any other thing."""
+    if _is_its(value, "storage", "BaseStorage"):
+        return dict.items(_attributes(value).get("_mapping", {}))
+    if not is_a_graph(value):
+        return None
+    own = _attributes(value)
+    fields = items_of(own.get("_store", own.get("_global_store"))) or ()
+    return [*fields, *own.get("_node_store_dict", {}).items(), *own.get("_edge_store_dict", {}).items()]
+
+
+def slices_of(batch: Any, path: Iterable[Any]) -> Any:
+    """A tensor that says where each graph's part of that field starts, and where the last one ends. Or None."""
+    slices = _attributes(batch).get("_slice_dict")
+    for key in path:
+        slices = slices.get(key) if issubclass(type(slices), dict) else None  # type: ignore[union-attr]
+    return slices
