@@ -328,7 +328,7 @@ def test_so_is_one_that_has_ended_a_generator_of_the_loops_but_not_one_of_the_st
     batches = enumerate(losses())
     assert "came out of a generator" in refused(lambda: next(batches))
     with torchguard.skipping() as skip:
-        sum(losses())
+        sum(classify(label) for label in (0, 7))
     assert skip.count == 1
 
 

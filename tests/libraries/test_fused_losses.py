@@ -21,7 +21,7 @@ from trl.kernels import ChunkedLogProbFunction, logprob_entropy
 import torchguard
 
 from ..programs.rows import CPU, RUNS_EAGERLY, correct_program
-from ..support import output_of, python, refusal, script, settle
+from ..support import ended_by, output_of, python, refusal, script, settle
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 VOCABULARY = 100
@@ -46,7 +46,7 @@ def train_with_trl(folder, label=7, **options):
 @pytest.mark.parametrize("loss_type", ["nll", "dft"])
 def test_a_bad_label_in_sft_trainer(loss_type, tmp_path):
     assert train_with_trl(tmp_path, 5000, loss_type=loss_type)[0] > 0  # plain, it trains to the end
-    error = refusal(train_with_trl, tmp_path, 5000, loss_type=loss_type)
+    error = ended_by(refusal(train_with_trl, tmp_path, 5000, loss_type=loss_type))
     assert (error.op, error.argument, error.value, error.samples) == ("linear_cross_entropy", "targets", 5000, (5,))
     assert "the logits have 100 classes" in str(error) and "LlamaForCausalLM.lm_head" in str(error)
 

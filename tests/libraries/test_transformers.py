@@ -46,7 +46,7 @@ def test_trainer_names_the_sample_while_it_accumulates(options, tmp_path):
     data = [{"input_ids": tokens(8)[0], "labels": row % 5} for row in range(240)]
     data[77]["labels"] = 8
     error = refusal(train_classifier, 5, tmp_path, data, gradient_accumulation_steps=4, **options)
-    assert error.samples == (77,) and 'dataset[77]["labels"]' in str(error) and "stray sample" in str(error)
+    assert error.samples == (77,) and 'dataset[77] (at batch["labels"][' in str(error) and "stray sample" in str(error)
     assert "BertForSequenceClassification.classifier" in str(error)
 
 
@@ -146,7 +146,7 @@ def test_sampling_from_nan_logits():
     model.transformer.h[1].mlp.c_fc.weight.data[0] = float("nan")
     error = plain_failure_then_refusal(lambda: model.generate(tokens(4), do_sample=True, max_new_tokens=2))
     assert error.op == "multinomial" and "inside  transformers/generation" in str(error)
-    assert "the parameter transformer.h.1.mlp.c_fc.weight already holds NaN" in str(error)
+    assert "the parameter GPT2LMHeadModel.transformer.h.1.mlp.c_fc.weight already holds NaN" in str(error)
 
 
 @pytest.mark.parametrize(

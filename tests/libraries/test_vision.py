@@ -6,7 +6,7 @@ from torchvision.models import detection
 
 import torchguard
 
-from ..support import output_of, python, refusal, script
+from ..support import ended_by, output_of, python, refusal, script
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -29,7 +29,7 @@ def detect(build, label):
 def test_a_label_past_a_detectors_classes(build, layer):
     error = refusal(detect, build, 3)
     assert "includes the background" in str(error) and "num_classes=4" in str(error) and layer in str(error)
-    assert error.samples == (2,)
+    assert ended_by(error).samples == (2,)
     with torchguard.guard() as report:
         detect(build, 2)
     assert not report.unchecked

@@ -203,6 +203,7 @@ def test_no_thread_is_started_and_no_heap_is_walked_until_the_program_ends(name,
             REFUSALS[name](model, batch["ids"])
         except (IndexError, RuntimeError) as error:
             errors.append(error)
+            break
     assert errors and not done
     if name in ("id", "label"):
         ended_by(errors[0])

@@ -50,7 +50,7 @@ class Source:
 
     def add_samples(self, info: notes.SampleInfo) -> None:
         self.more += info.facts
-        self.sample_info = replace(info, load_again=self.sample_info.load_again or info.load_again)
+        self.sample_info = replace(info, load_again=info.load_again or self.sample_info.load_again)
 
     def facts(self) -> list[Fact]:
         labels = {"called": "made at", "inside": "made in"}

@@ -13,7 +13,7 @@ from ..runtime.tensors import Outline
 Fact = Tuple[str, str]
 
 # pathlib leaves one slash after the scheme. A password may hold a slash, but what follows a port is a path.
-_USER = re.compile(r"(\w\w:/+)(?:[^/?:\s]*:(?!\d+[/?])[^@\s]*@)?(?:[^/?\s]*@)?")
+_USER = re.compile(r"(\w\w:/+)(?:[^/?:\s]*:(?!\d+[/?])(?:(?!://)[^@\s])*@)?(?:[^/?\s]*@)?")
 _QUERY = re.compile(r"(\w\w:/[^?\n]*)\?\S*")
 
 

@@ -72,7 +72,7 @@ def _add_holders(source: Source, tensor: Tensor, samples: Samples, frames: Seque
         if not (HAS_DISPATCHER_HOOKS and _find_the_op(source, tensor, fields or (), samples, frames)):
             source.what += ". The batch is finite, so it was probably made by an op that needs no gradient"
     else:
-        source.add_samples(answer)
+        source.add_samples(SampleInfo(facts=answer.facts))
 
 
 def _are_finite(fields: Sequence[Field] | None) -> bool:

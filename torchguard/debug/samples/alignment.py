@@ -36,15 +36,22 @@ class Alignment(NamedTuple):
 def align(failure: Failure, field: Tensor, masks: Sequence[Tensor] = ()) -> Alignment | None:
     """`masks` are the batch's other fields, by which the program may have selected from this one."""
     data = widened(field.to(failure.values.dtype))
+    first = failure.first_bad
+    may_hold_it = (data == first[1]).any() if first else failure.marked is not None or failure.bad.is_violated_by(data)
+    if not may_hold_it:
+        return None
     selections = _selections(failure, data, masks) if failure.known is None else ()
     for layout in itertools.chain(layouts(field.shape, failure.values.numel()), selections):
+        arranged = layout.of_field(data).reshape(-1)
+        if first is not None and layout.of_failure is _as_it_is and arranged[first[0]].item() != first[1]:
+            continue
         values = widened(layout.of_failure(failure.values).reshape(-1))
         is_compared = torch.ones_like(values, dtype=torch.bool)
         if failure.known is not None:
             is_compared = layout.of_failure(failure.known).reshape(-1)
         elif failure.bad.ignore is not None:
             is_compared = values != failure.bad.ignore  # a model may mask a label
-        if not (_agree(values, layout.of_field(data).reshape(-1)) | ~is_compared).all():
+        if not (_agree(values, arranged) | ~is_compared).all():
             continue
         marked = failure.bad.out_of_range(values) if failure.marked is None else layout.of_failure(failure.marked)
         is_bad = marked.reshape(-1) & is_compared

@@ -92,7 +92,7 @@ def by_row(failure: Failure, source: Source, fields: Sequence[Field]) -> Blame |
         may_be_padding = len(places) > 1 and not (field.dtype.is_floating_point or failure.marks_whole_rows)
         if may_be_padding and looks_like_padding([experiments.end_run(is_bad[row]) for row in places]):
             return Blame(batch, doubt=Doubt.PADDING, source=source)
-    start = int(collator.is_torchs)
+    start = int(collator.is_torchs)  # another may have renamed a field, padded it in front or renumbered it
     found = {
         batch.indices[row]: Sighting(field.path, place[start:], name_of_row(batch, row), in_batch=not start)
         for row, place in places.items()

@@ -74,6 +74,7 @@ class Failure(NamedTuple):
     may_be_positions: bool = False
     marked: Tensor | None = None  # the places that matter, where the values alone do not show them
     marks_whole_rows: bool = False
+    first_bad: tuple[int, int] | None = None  # of integers: its flat position and its value, which rule out most fields
 
     @property
     def may_be_a_count(self) -> bool:
@@ -99,6 +100,7 @@ def of_finding(finding: Finding, values: Tensor | None) -> Failure | None:
     if survey is None or requirement.kind not in _WHOLE_TENSORS or finding.size > _LARGEST_SEARCH:
         return None
     bad, known, address = BadValues(requirement.low, requirement.high, requirement.ignore), None, 0
+    first = None
     if values is None:
         dtype = torch.float64 if isinstance(survey.value, float) else torch.int64
         at = ravel(finding.position, finding.shape)
@@ -109,8 +111,10 @@ def of_finding(finding: Finding, values: Tensor | None) -> Failure | None:
     if not values.is_floating_point():
         values = values.long()
         is_bad = bad.out_of_range(values) if known is None else known
-        bad = bad._replace(only=frozenset(values[is_bad].unique().tolist()))
-    return Failure(values, known, bad, _usual_names(finding), address, finding.concerns_positions)
+        bad = bad._replace(only=frozenset((known is None and survey.few) or values[is_bad].unique().tolist()))
+        if survey.value and is_bad.any():  # a 0 may have been clamped
+            first = int(torch.nonzero(is_bad.reshape(-1), as_tuple=True)[0][0]), int(survey.value)
+    return Failure(values, known, bad, _usual_names(finding), address, finding.concerns_positions, first_bad=first)
 
 
 def _usual_names(finding: Finding) -> re.Pattern[str]:

@@ -41,8 +41,6 @@ class FieldFinder:
             is_a_mask = field.dtype == torch.bool and not self._failure.marks_whole_rows
             if field.values is None or field.dtype.is_complex or is_a_mask:
                 continue
-            if self._failure.marked is None and not self._failure.bad.is_violated_by(field.values):
-                continue
             alignment = align(self._failure, field.values, masks)
             if alignment is None:
                 continue

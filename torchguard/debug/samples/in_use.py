@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import ctypes
 from types import FrameType
 from typing import Any, Iterable, NamedTuple, Sequence
 
@@ -11,11 +10,10 @@ from torch import Tensor
 
 from ...runtime import objects
 from ...runtime.tensors import holds_its_data
-from .memory import LARGEST_COPY, Batch, Field, bytes_in, is_tagged, is_unchanged
+from .memory import FIRST_BYTES, LARGEST_COPY, Batch, Field, bytes_in, bytes_of, is_tagged, is_unchanged
 from .passes import Pass
 
 _LARGEST_SPAN = 8 * LARGEST_COPY
-_FIRST_BYTES = 64  # by which most tensors are told apart
 _MOST_OF_A_KIND = 16  # variables of one shape and dtype, each of which may have to be read from a GPU
 
 
@@ -51,15 +49,17 @@ class Variables:
 
     def _add(self, kind: Any, tensor: Tensor, distance: int) -> None:
         values = _on_host(tensor.detach()) if bytes_in(tensor) <= LARGEST_COPY else None
-        keys = [] if values is None else [_bytes_of(values, _FIRST_BYTES)]
+        keys = [] if values is None else [bytes_of(values, FIRST_BYTES)]
         for key in [*keys, tensor.data_ptr()] if is_tagged(tensor) else keys:
             self._by_kind.setdefault(kind, {}).setdefault(key, []).append(_Variable(distance, tensor, values))
 
     def batches_in_use(self) -> list[Batch]:
         """Of each pass, those that the variables hold most of, and nearest. The likeliest comes last."""
         found: dict[Pass, list[tuple[_Presence, Batch]]] = collections.defaultdict(list)
-        for batch in self._batches if self._by_kind else ():
-            held = [(field, holder) for field in batch.fields if (holder := self._holder_of(field))]
+        keys = {key for alike in self._by_kind.values() for key in alike}
+        for batch in self._batches if keys else ():
+            likely = [field for field in batch.fields if (field.start or field.address) in keys]
+            held = [(field, holder) for field in likely if (holder := self._holder_of(field))]
             if held:
                 nearness = -sum(holder.distance for _, holder in held)
                 same_memory = sum(holder.tensor.data_ptr() == field.address for field, holder in held)
@@ -86,15 +86,10 @@ class Variables:
         alike, ours = self._by_kind.get((field.shape, field.dtype)), field.values
         if not alike:
             return None
-        for variable in alike.get(field.address if ours is None else _bytes_of(ours, _FIRST_BYTES), ()):
-            if ours is None or (variable.values is not None and _bytes_of(ours) == _bytes_of(variable.values)):
+        for variable in alike.get(field.address if ours is None else field.start, ()):
+            if ours is None or (variable.values is not None and bytes_of(ours) == bytes_of(variable.values)):
                 return variable
         return None
-
-
-def _bytes_of(contiguous: Tensor, most: int = LARGEST_COPY) -> bytes:
-    """Comparing these is several times as quick as any op, and NaN equals NaN."""
-    return ctypes.string_at(contiguous.data_ptr(), min(most, bytes_in(contiguous)))
 
 
 def _on_host(tensor: Tensor) -> Tensor | None:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 import copy
+import ctypes
 import functools
 import threading
 import weakref
@@ -30,6 +31,7 @@ MOST_FIELDS = 64
 _TAG = "_torchguard_batch"  # on a storage: a weak reference to the tensor would break `swap_tensors`
 _CAN_TAG = BUILD.release >= (2, 4)  # earlier, each call makes a new Python object for the storage
 _PROBES = 256
+FIRST_BYTES = 64
 _MOST_BYTES = 16 << 20
 _MOST_INDICES_IN_AN_ARRAY = 1 << 13  # a list has cost the loader more than it costs us, but an array has not
 
@@ -41,6 +43,7 @@ class Field(NamedTuple):
     values: Tensor | None  # a copy, if it is small and on the host
     address: int = 0  # of the original
     is_on_host: bool = True
+    start: bytes = b""  # of the copy, by which most tensors are told apart
     as_it_came: tuple[int, Tensor] | None = None  # of a large one: its version, and some of its values
     slices: tuple[int, ...] | None = None  # in a batch of graphs: where each starts, and the end. Empty if unknown
 
@@ -174,11 +177,12 @@ def _field_of(path: Path, original: Tensor, has_rows: bool) -> Field:
     is_on_host = tensor.device.type == "cpu"
     address = tensor.data_ptr() if is_on_host or tensor.is_cuda else 0
     if is_on_host and bytes_in(tensor) <= LARGEST_COPY:  # a copy holds no shared or pinned memory, and cannot change
-        return Field(path, tensor.shape, tensor.dtype, tensor.clone(memory_format=torch.contiguous_format), address)
+        values = tensor.clone(memory_format=torch.contiguous_format)
+        return Field(path, tensor.shape, tensor.dtype, values, address, start=bytes_of(values, FIRST_BYTES))
     if _CAN_TAG:  # its address alone may be that of another tensor later
         setattr(tensor.untyped_storage(), _TAG, True)
     as_it_came = _state_of(tensor) if _CAN_TAG and has_rows and is_on_host else None
-    return Field(path, tensor.shape, tensor.dtype, None, address, is_on_host, as_it_came)
+    return Field(path, tensor.shape, tensor.dtype, None, address, is_on_host, as_it_came=as_it_came)
 
 
 def _state_of(tensor: Tensor) -> tuple[int, Tensor] | None:
@@ -209,6 +213,11 @@ def _slices_at(part: Any, path: Path) -> tuple[int, ...] | None:
 @functools.lru_cache(maxsize=None)
 def _element_size(dtype: torch.dtype) -> int:
     return torch.empty(0, dtype=dtype).element_size()
+
+
+def bytes_of(contiguous: Tensor, most: int = LARGEST_COPY) -> bytes:
+    """Of a tensor on the host. Comparing these is several times as quick as any op, and NaN equals NaN."""
+    return ctypes.string_at(contiguous.data_ptr(), min(most, bytes_in(contiguous)))
 
 
 def bytes_in(tensor: Tensor) -> int:

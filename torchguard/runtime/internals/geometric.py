@@ -15,6 +15,10 @@ def _attributes(value: Any) -> dict[str, Any]:
     return object.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]
 
 
+def _store_of(graph: Any) -> Any:
+    return _attributes(graph).get("_store", _attributes(graph).get("_global_store"))
+
+
 def is_a_graph(value: Any) -> bool:
     return _is_its(value, "data", "BaseData")
 
@@ -26,13 +30,13 @@ def items_of(value: Any) -> Iterable[tuple[Any, Any]] | None:
     if not is_a_graph(value):
         return None
     own = _attributes(value)
-    fields = items_of(own.get("_store", own.get("_global_store"))) or ()
+    fields = items_of(_store_of(value)) or ()
     return [*fields, *own.get("_node_store_dict", {}).items(), *own.get("_edge_store_dict", {}).items()]
 
 
 def slices_of(batch: Any, path: Iterable[Any]) -> Any:
     """A tensor that says where each graph's part of that field starts, and where the last one ends. Or None."""
-    slices = _attributes(batch).get("_slice_dict")
+    slices = _attributes(_store_of(batch)).get("_slice_dict")
     for key in path:
         slices = slices.get(key) if issubclass(type(slices), dict) else None  # type: ignore[union-attr]
     return slices
