@@ -1,5 +1,6 @@
 """`torchguard build`, and which binaries are loaded."""
 
+import itertools
 import json
 import os
 import shutil
@@ -10,7 +11,7 @@ import pytest
 import torch
 
 import torchguard
-from torchguard.cli import build
+from torchguard.cli import build, examination
 from torchguard.hooks.front import binary
 
 from ..support import ROOT, before, python, script, since
@@ -94,6 +95,27 @@ def test_one_that_cannot_be_loaded_is_reported_and_the_guard_works(cache, tmp_pa
     said = printed(tmp_path)
     assert said.startswith("2 {'index': 1} False") and "failed while loading the compiled front" in said
     assert "cannot be loaded" in json.loads(python("-m", "torchguard", "doctor", "--json").stdout)["front"]
+
+
+@needs_front
+@pytest.mark.slow
+def test_one_that_cannot_be_loaded_does_not_hide_a_good_one(copy, tmp_path):
+    foreign = next(code for code in map(b"no code %d".__mod__, itertools.count()) if binary.path_for(code) < copy)
+    binary.path_for(foreign).write_bytes(foreign)
+    assert binary.find() != copy
+    assert printed(tmp_path) == "2 {'index': 1} True"
+    assert json.loads(python("-m", "torchguard", "doctor", "--json").stdout)["front"] == f"built, as {copy}"
+
+
+@since(2, 4)
+def test_a_free_threaded_python_neither_builds_nor_loads_one(cache, capsys, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setitem(binary.sysconfig.get_config_vars(), "Py_GIL_DISABLED", 1)
+        assert "this Python is free-threaded" in failure(capsys, cache)
+        cache.mkdir(parents=True)
+        binary.path_for(b"code").write_bytes(b"code")
+        assert binary.find() is None and "free-threaded" in examination._front()
+    assert binary.find()
 
 
 def failure(capsys, cache):

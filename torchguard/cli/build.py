@@ -42,6 +42,8 @@ def _build() -> str:
         raise Failure(f"the front needs torch 2.4 or later, and this is torch {torch.__version__}.")
     if sys.platform != "linux":
         raise Failure("the front can be built only on Linux.")
+    if binary.is_free_threaded():
+        raise Failure(f"the front {binary.NEEDS_THE_GIL}.")
     command, folder = compiler_command(), binary.cache_folder()
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -55,12 +55,14 @@ def _front() -> str:
 
     if not HAS_DISPATCHER_HOOKS:
         return "needs torch 2.4 or later"
-    if (path := binary.find()) is None:
+    if binary.is_free_threaded():
+        return binary.NEEDS_THE_GIL
+    if (loaded := unless_it_fails(front.load_any)) is None:
         return "not built for this installation; `torchguard build` makes guarded calls faster"
-    if isinstance(failure := unless_it_fails(lambda: front.load(path)), Exception):
-        return f"built, but it cannot be loaded: {failure}"
+    if isinstance(loaded, Exception):
+        return f"built, but it cannot be loaded: {loaded}"
     is_wanted = unless_it_fails(flags.wants_the_front) is True
-    return f"built, as {path}" if is_wanted else f"built, but left out by {flags.FRONT_VARIABLE}"
+    return f"built, as {loaded}" if is_wanted else f"built, but left out by {flags.FRONT_VARIABLE}"
 
 
 def _card(properties: Any, is_amd: bool) -> dict[str, Any]:

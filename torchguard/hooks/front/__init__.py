@@ -16,6 +16,7 @@ from ...runtime import internals
 from ...runtime.calls import Rule
 from ...state import flags
 from ...state.faults import attempt
+from ...state.log import tell_once
 from . import binary
 
 
@@ -36,8 +37,23 @@ class Front:
         self.is_in_use = is_wanted and self._module is not None
 
     def _load_if_built(self) -> None:
-        if (path := binary.find()) is not None:
-            self.load(path)
+        if isinstance(failure := self.load_any(), ImportError):
+            tell_once(
+                f"torchguard failed while loading the compiled front, and works without it: {failure}. "
+                "Run `torchguard build` on this machine."
+            )
+
+    def load_any(self) -> Path | ImportError | None:
+        """The first that loads, or else why the last did not. None if none is built."""
+        failure = None
+        for path in binary.candidates():
+            try:
+                self.load(path)
+            except ImportError as error:
+                failure = error.with_traceback(None)
+            else:
+                return path
+        return failure
 
     def load(self, path: Path) -> None:
         from . import links

@@ -6,6 +6,7 @@ import hashlib
 import os
 import sysconfig
 from pathlib import Path
+from typing import Iterator
 
 import torch
 
@@ -13,6 +14,7 @@ from ...version import __version__
 
 MODULE = "torchguard_front"
 SOURCE = Path(__file__).with_name("source")
+NEEDS_THE_GIL = "needs the GIL as its lock, and this Python is free-threaded"
 
 
 def cache_folder() -> Path:
@@ -23,14 +25,21 @@ def path_for(content: bytes) -> Path:
     return cache_folder() / _name(_prefix(), content)
 
 
+def is_free_threaded() -> bool:
+    return bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
+
+
 def find() -> Path | None:
-    """One that suits this installation, and is whole."""
+    return next(candidates(), None)
+
+
+def candidates() -> Iterator[Path]:
+    """Those that suit this installation, and are whole. One from another machine may still need a newer C library."""
     folder = cache_folder()
-    if not os.path.isdir(folder):
-        return None
-    prefix = _prefix()
-    readable = (path for path in sorted(folder.glob(f"{prefix}*.so")) if os.access(path, os.R_OK))
-    return next((path for path in readable if path.name == _name(prefix, path.read_bytes())), None)
+    if os.path.isdir(folder) and not is_free_threaded():
+        prefix = _prefix()
+        readable = (path for path in sorted(folder.glob(f"{prefix}*.so")) if os.access(path, os.R_OK))
+        yield from (path for path in readable if path.name == _name(prefix, path.read_bytes()))
 
 
 def _name(prefix: str, content: bytes) -> str:
