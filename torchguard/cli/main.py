@@ -6,12 +6,11 @@ import argparse
 import os
 import signal
 import sys
-import tempfile
 from typing import Sequence
 
 from ..state.flags import RunOptions
 from ..version import __version__
-from . import run
+from . import report_file, run, tasks
 from .output import say
 
 
@@ -69,9 +68,6 @@ def _run(options: argparse.Namespace) -> int:
     command = [sys.executable, "-m", *target] if options.is_module else run.command_for(target)
     if command is None:
         return _refuse(f"there is no script called {target[0]!r}, and no such command")
-    report_file = None if options.report_file is None else os.path.abspath(options.report_file)
-    if report_file and (problem := _problem_with(report_file)):
-        return _refuse(f"cannot write the report to {options.report_file!r}: {problem}")
     skip = [name.strip() for names in options.skip for name in names.split(",") if name.strip()]
     if skip:
         from .rule_list import check_names
@@ -87,11 +83,15 @@ def _run(options: argparse.Namespace) -> int:
         finite=options.finite,
         skip=skip,
         report=options.report,
-        report_file=report_file,
+        report_file=None if options.report_file is None else os.path.abspath(options.report_file),
         first_process=os.getpid(),
+        task=tasks.find(command),
     )
-    if report_file and "RANK" not in os.environ and os.path.isfile(report_file):
-        os.remove(report_file)  # if the program dies before it imports torch, this would pass for its record
+    try:
+        if run_options.report_file:
+            report_file.prepare(run_options.report_file, run_options.task)
+    except OSError as error:
+        return _refuse(f"cannot write the report to {options.report_file!r}: {error.strerror}")
     try:
         return run.run(command, run_options)
     except OSError as error:
@@ -115,14 +115,3 @@ def main(arguments: Sequence[str] | None = None) -> int:
     from .doctor import doctor
 
     return doctor(as_json=options.json, timeout=options.timeout, verifies=options.verify)
-
-
-def _problem_with(path: str) -> str | None:
-    """Why no report could be written there."""
-    if os.path.isdir(path):
-        return "it is a folder"
-    try:
-        with tempfile.TemporaryFile(dir=os.path.dirname(path)):
-            return None
-    except OSError as error:
-        return error.strerror

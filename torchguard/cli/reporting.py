@@ -12,17 +12,17 @@ from ..explain import notes
 from ..hooks.front import front
 from ..state.flags import RunOptions
 from ..state.report import Report
-from . import outcome, report_file, termination
+from . import claims, outcome, report_file, termination
 from .outcome import FINISHED, RUNNING, TERMINATED, Outcome, Outcomes
 from .versions import Versions
 
 
 class Reporter:
     def __init__(self, report: Report, options: RunOptions) -> None:
-        self._report, self._options = report, options
+        self._report, self._options = report, claims.claim_a_task(options)
         self._process = os.getpid()
-        self._is_first = self._process == options.first_process
-        self._rank = report_file.Rank()
+        self._is_first = self._process == self._options.first_process
+        self._rank = claims.Rank()
         self._outcomes, self._versions = Outcomes(), Versions()
         self._paths: set[str] = set()  # a process may get its rank after it has written, and no file may stay "running"
         self._lock = threading.RLock()  # the exit and a SIGTERM may coincide
@@ -77,13 +77,16 @@ class Reporter:
         return self._is_first or any((report.checks, report.errors, report.fallbacks, report.unchecked))
 
     def _write(self, state: Outcome) -> None:
-        if not self._options.report_file:
+        given, task = self._options.report_file, self._options.task
+        if not given:
             return
         rank = self._rank.now()
         if rank is None and not self._is_first:
             self._paths.clear()  # it has turned out to be a rank's helper
         if rank is not None or self._is_first or (state is not RUNNING and self._is_of_note()):
-            self._paths.add(report_file.path_for(self._options.report_file, rank, self._is_first))
+            self._paths.add(report_file.path_for(given, task, rank, self._is_first))
         content = {**self._report.as_dict(), "rank": rank, "outcome": state.name, "failure": state.failure}
+        if task:
+            content["task"] = task  # by which its siblings know to leave it
         for path in self._paths:
-            report_file.write(path, {**content, "front": front.is_in_use, "versions": self._versions.as_dict()})
+            report_file.write(path, given, {**content, "front": front.is_in_use, "versions": self._versions.as_dict()})

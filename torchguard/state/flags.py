@@ -27,6 +27,7 @@ class RunOptions(NamedTuple):
     report: bool
     report_file: str | None
     first_process: int
+    task: dict[str, str] | None = None  # where a job has several
 
     def as_variable(self) -> str:
         return json.dumps(self._asdict())
