@@ -1,7 +1,7 @@
 """Skip a bad batch under DDP. Run: torchrun --nproc-per-node 2 examples/skip_batch_on_all_ranks.py
 
 If one rank skipped alone, its next gradients would be averaged with the others' current ones, and the ranks would
-silently run a step apart. So every rank votes after the forward pass, before any gradient is exchanged.
+silently run a step apart. So the ranks vote before each part of the step in which DDP communicates.
 """
 
 import hashlib
@@ -14,15 +14,36 @@ from torch import nn
 import torchguard
 
 
-def loss_if_every_rank_has_one(model, inputs, labels):
-    loss = None
+def if_every_rank_can(work, device):
+    """The result of `work()`, or None on all ranks if it was refused on any."""
+    result = None
     try:
-        loss = nn.functional.cross_entropy(model(inputs), labels)
+        result = work()
     except torchguard.InvalidInputError as error:
         print(error, file=sys.stderr)
-    bad_batches = torch.tensor(int(loss is None), device=inputs.device)
-    dist.all_reduce(bad_batches)
-    return None if bad_batches.item() else loss
+    refusals = torch.tensor(int(result is None), device=device)
+    dist.all_reduce(refusals)
+    return None if refusals.item() else result
+
+
+def loss_or_none(model, next_batch, loss_of):
+    """`next_batch()` gives the inputs and the labels, and does all that comes before the model is called."""
+    batch = if_every_rank_can(next_batch, model.device)
+    if batch is None:
+        return None
+    inputs, labels = batch
+    loss = if_every_rank_can(lambda: loss_of(model(inputs), labels), model.device)
+    if loss is None:
+        model.require_forward_param_sync = True  # DDP sets this only on the ranks whose forward pass finished
+    return loss
+
+
+def batches(rank):
+    for step in range(6):
+        inputs, labels = torch.randn(16, 8), torch.randint(4, (16,))
+        if (step, rank) == (2, 1):
+            labels[5] = 99
+        yield inputs, labels
 
 
 def main():
@@ -30,16 +51,12 @@ def main():
     dist.init_process_group("gloo")
     rank = dist.get_rank()
     torch.manual_seed(rank)
-    # Broadcasting buffers is a collective whose timing depends on whether the last forward pass finished.
-    model = nn.parallel.DistributedDataParallel(nn.Linear(8, 4), broadcast_buffers=False)
+    model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.BatchNorm1d(8), nn.Linear(8, 4)))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 
-    skipped = []
+    skipped, loader = [], batches(rank)
     for step in range(6):
-        inputs, labels = torch.randn(16, 8), torch.randint(4, (16,))
-        if (step, rank) == (2, 1):
-            labels[5] = 99
-        loss = loss_if_every_rank_has_one(model, inputs, labels)
+        loss = loss_or_none(model, lambda: next(loader), nn.functional.cross_entropy)
         if loss is None:
             skipped.append(step)
             continue
