@@ -157,7 +157,7 @@ def test_a_guard_block_inside_a_whole_graph_compiles_and_says_that_it_does_nothi
     assert caplog.text.count("has no effect in a fullgraph=True function") == 1
 
 
-@pytest.mark.parametrize("name", ["GRAPH_PASSES", "CACHE_KEY", "DECOMPOSITION"])
+@pytest.mark.parametrize("name", ["GRAPH_PASSES", "JOINT_PASSES", "CACHE_KEY", "DECOMPOSITION"])
 def test_a_renamed_private_name_leaves_code_unchecked_and_says_so_once(name, monkeypatch, caplog):
     from torchguard.hooks import inductor
 

@@ -50,6 +50,13 @@ def trace_explicit(rule: Rule, args: Args) -> None:
     tracing.add_explicit_check(rule, args, can_bookmark=bool(_patches))
 
 
+def _before_joint_passes(wrapped: Callable[..., Any], instance: Any, args: Any, kwargs: Any) -> Any:
+    from . import placement
+
+    attempt(lambda: placement.release_rounded_values(args[0]), TASK)
+    return wrapped(*args, **kwargs)
+
+
 def _before_passes(wrapped: Callable[..., Any], instance: Any, args: Any, kwargs: Any) -> Any:
     from . import placement
 
@@ -73,6 +80,7 @@ def _with_own_cache_key(wrapped: Callable[..., Any], details: Any, args: Any, kw
 
 _WRAPPERS = {
     internals.inductor.DECOMPOSITION: _before_decomposition,
+    internals.inductor.JOINT_PASSES: _before_joint_passes,
     internals.inductor.GRAPH_PASSES: _before_passes,
     internals.inductor.CACHE_KEY: _with_own_cache_key,
 }

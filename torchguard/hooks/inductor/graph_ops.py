@@ -72,6 +72,12 @@ _library.impl("enforce_rules", internals.dynamo.never_compiled(_enforce_rules), 
 torch.library.register_fake("torchguard::enforce_rules", _token, lib=_library)
 enforce_rules = torch.ops.torchguard.enforce_rules.default
 
+# It gives x, and cannot be scheduled before the check whose result is `done`.
+_library.define("after(Tensor done, Tensor x) -> Tensor")
+_library.impl("after", lambda done, x: x.clone(), "CompositeExplicitAutograd")
+torch.library.register_fake("torchguard::after", lambda done, x: x.clone(), lib=_library)
+after = torch.ops.torchguard.after.default
+
 for _op in (bookmark, enforce_rules):
     _library.impl(_op, torch.library.fallthrough_kernel, "Autograd")
     torch.fx.node.has_side_effect(_op)

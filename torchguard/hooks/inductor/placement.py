@@ -8,13 +8,16 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from ...runtime import internals
-from . import storage
+from ...runtime.installed import BUILD
+from ...state import policy
+from . import rounding, storage
 from .fused_call import FusedCall, decode, encode
-from .graph_ops import VALUE_RULES, bookmark, enforce_rules
+from .graph_ops import VALUE_RULES, after, bookmark, enforce_rules
 
 aten = torch.ops.aten
 
 TOO_LARGE = "large values that are computed inside a compiled kernel, which only Inductor's own assert sees"
+ROUNDED = "values in a compiled kernel with low-precision floats, where a check could change how those are rounded"
 _KERNEL_WRAPPERS = ("triton_kernel_wrapper_functional", "auto_functionalized", "auto_functionalized_v2")
 _RESHAPES = (aten.unsqueeze.default, aten.view.default, aten.reshape.default)
 
@@ -34,7 +37,21 @@ class _Bookmarked(NamedTuple):
         return [*self.tensors, *(size for size in self.sizes if isinstance(size, Node))]
 
 
+def release_rounded_values(module: GraphModule) -> None:
+    """Before the backward graph is split off, since a value that a bookmark holds would be saved for it."""
+    for node in _bookmarks_in(module.graph):
+        tensors: Any = node.args[0]
+        if not _reaches_a_hook(node) and any(map(rounding.comes_from_unrounded, tensors)):
+            example = tensors[0].meta["val"]
+            with module.graph.inserting_before(node), example.fake_mode:
+                nothing = module.graph.call_function(aten.empty.memory_format, ([],), {"device": example.device})
+                nothing.meta["val"] = torch.empty((), device=example.device)
+            node.args = [nothing], [], encode([_unchecked(node, ROUNDED).call])
+            module.recompile()
+
+
 def place_checks(module: GraphModule) -> None:
+    internals.inductor.lower_as_dependency(after)
     for graph_module in module.modules():
         if isinstance(graph_module, GraphModule) and _bookmarks_in(graph_module.graph):
             _place_in(graph_module.graph, _is_backward(module.graph) or _is_backward(graph_module.graph))
@@ -54,6 +71,8 @@ def _place_in(graph: Graph, is_backward: bool) -> None:
     fused = [] if is_backward else [_read(node) for node in nodes if not _reaches_a_hook(node)]
     distinct: dict[object, _Bookmarked] = {}  # a subgraph may be traced twice
     for bookmarked in fused:
+        if bookmarked.call.unchecked and BUILD.release < (2, 9):  # they drop an op whose result is unused
+            policy.enclosing().tell_unchecked(bookmarked.call.unchecked)
         distinct.setdefault((encode([bookmarked.call]), *bookmarked.needs), bookmarked)
     groups: dict[object, list[_Bookmarked]] = {}
     for bookmarked in distinct.values():
@@ -77,10 +96,19 @@ def _read(node: Node) -> _Bookmarked:
     args: Any = node.args
     tensors, sizes, text = args
     (call,) = decode(text)
+    if call.unchecked:
+        return _unchecked(node, call.unchecked)
     chains = [_chain(node, tensor) for tensor in tensors]
+    if any(rounding.check_could_change(chain[0]) for chain in chains):
+        return _unchecked(node, ROUNDED)
     if VALUE_RULES[call.op].is_explicit or all(storage.is_cheap_to_store(chain[0]) for chain in chains):
         return _Bookmarked(node, call, chains, [storage.from_input_sizes(size, node) for size in sizes])
-    return _Bookmarked(node, call._replace(args=[], kwargs={}, unchecked=TOO_LARGE), [], [])
+    return _unchecked(node, TOO_LARGE)
+
+
+def _unchecked(node: Node, reason: str) -> _Bookmarked:
+    (call,) = decode(node.args[2])  # type: ignore[arg-type]
+    return _Bookmarked(node, call._replace(args=[], kwargs={}, unchecked=reason), [], [])
 
 
 def _chain(bookmarked: Node, tensor: Any) -> list[Node]:
@@ -107,6 +135,7 @@ def _insert_check(graph: Graph, group: list[_Bookmarked]) -> None:
     tensors = [tensor for bookmarked in group for tensor in bookmarked.tensors]
     sizes = [size for bookmarked in group for size in bookmarked.sizes]
     with graph.inserting_before(first), example.fake_mode:
+        tensors = rounding.computed_again(tensors)
         done = graph.call_function(
             enforce_rules, (tensors, sizes, encode([bookmarked.call for bookmarked in group]), example.device)
         )
@@ -118,14 +147,14 @@ def _insert_check(graph: Graph, group: list[_Bookmarked]) -> None:
 
 
 def _make_readers_follow(done: Node, bookmarked: Node, chain: list[Node], guards_a_custom_kernel: bool) -> None:
-    """Later ops read `where(done, x, x)`. That is x, costs nothing once fused, and cannot be scheduled earlier."""
+    """Later ops read `after(done, x)`. That is x, costs nothing once fused, and cannot be scheduled earlier."""
     graph, source = bookmarked.graph, chain[0]
     later, node = set(), bookmarked.next
     while node.op != "root":
         later.add(node)
         node = node.next
     with graph.inserting_before(bookmarked), source.meta["val"].fake_mode:
-        copies = [graph.call_function(aten.where.self, (done, source, source))]
+        copies = [graph.call_function(after, (done, source))]
         copies[0].meta["val"] = torch.where(done.meta["val"], source.meta["val"], source.meta["val"])
         for old, view in zip(chain, chain[1:]):
             copies.append(graph.node_copy(view))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from typing import Any, Iterable, Sequence
+from typing import Any, Callable, Iterable, Sequence
 
 import torch
 from torch.fx import Node
@@ -14,18 +14,22 @@ from ...runtime import internals
 
 SMALL = 1 << 18  # elements
 _INPUTS = ("placeholder", "get_attr")
-_STORED_ANYWAY = {"sort", "topk", "argmax", "argmin", "max", "min", "mm", "addmm", "bmm", "convolution"}
-_PLAIN_MAKERS = {"iota", "arange", "full", "cat", "constant_pad_nd", "convert_element_type", "clone"}
+STORED_ANYWAY = {"sort", "topk", "argmax", "argmin", "max", "min", "mm", "addmm", "bmm", "convolution"}
+PLAIN_MAKERS = {"iota", "arange", "full", "cat", "constant_pad_nd", "convert_element_type", "clone"}
 
 
 def ancestors(nodes: Iterable[Node]) -> set[Node]:
     """The nodes, and all that they are computed from."""
+    return walk(nodes, lambda node: node.all_input_nodes)
+
+
+def walk(nodes: Iterable[Node], step: Callable[[Node], Iterable[Node]]) -> set[Node]:
     found, waiting = set(), list(nodes)
     while waiting:
         node = waiting.pop()
         if node not in found:
             found.add(node)
-            waiting += node.all_input_nodes
+            waiting += step(node)
     return found
 
 
@@ -37,10 +41,10 @@ def follow_from_inputs(nodes: Sequence[Node]) -> bool:
 def _is_plain(node: Node) -> bool:
     value = node.meta.get("val")
     if isinstance(value, torch.SymInt):
-        return _op_name(node).startswith("sym_") or not hasattr(node.target, "tags")
-    if _is_view(node):
+        return op_name(node).startswith("sym_") or not hasattr(node.target, "tags")
+    if is_view(node):
         return True
-    is_simple = _op_name(node) in _PLAIN_MAKERS or torch.Tag.pointwise in getattr(node.target, "tags", ())
+    is_simple = op_name(node) in PLAIN_MAKERS or torch.Tag.pointwise in getattr(node.target, "tags", ())
     return is_simple and isinstance(value, torch.Tensor) and not value.is_floating_point()
 
 
@@ -74,23 +78,19 @@ def from_input_sizes(size: Any, user: Node) -> Any:
         return build(formula) if is_polynomial(formula) else size
 
 
-def _op_name(node: Node) -> str:
+def op_name(node: Node) -> str:
     return getattr(getattr(node.target, "overloadpacket", None), "__name__", "")
 
 
-def _is_view(node: Node) -> bool:
+def is_view(node: Node) -> bool:
     return getattr(node.target, "is_view", False) or node.target is operator.getitem
 
 
 def is_cheap_to_store(node: Any) -> bool:
     base = node
-    while _is_view(base):
+    while is_view(base):
         base = base.args[0]
-    if (
-        base.op in _INPUTS
-        or _op_name(base) in _STORED_ANYWAY
-        or internals.inductor.is_left_to_torchs_kernel(base.target)
-    ):
+    if base.op in _INPUTS or op_name(base) in STORED_ANYWAY or internals.inductor.is_left_to_torchs_kernel(base.target):
         return True
     return _elements(node) <= SMALL and not _may_outgrow_its_inputs(node)
 

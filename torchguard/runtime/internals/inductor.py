@@ -11,6 +11,7 @@ import torch
 MODULE = "torch._inductor.compile_fx"
 COMPILERS = (MODULE, "torch._dynamo.backends.debugging")  # the second has aot_eager
 GRAPH_PASSES = (MODULE, "_recursive_post_grad_passes")
+JOINT_PASSES = (MODULE, "_recursive_joint_graph_passes")
 CACHE_KEY = ("torch._inductor.codecache", "FxGraphHashDetails.__init__")
 DECOMPOSITION = ("torch.fx.experimental.proxy_tensor", "maybe_handle_decomp")
 
@@ -45,6 +46,32 @@ def is_left_to_torchs_kernel(op: Any) -> bool:
     """Whether Inductor calls the op through the dispatcher."""
     lowering = sys.modules["torch._inductor.lowering"].lowerings.get(op)
     return lowering is None or lowering.__qualname__.startswith("fallback_handler")
+
+
+def fuses_into_products() -> bool:
+    """Whether a matrix product may become one kernel with the ops that follow it."""
+    config = sys.modules["torch._inductor.config"]
+    return bool(config.max_autotune or config.max_autotune_gemm)
+
+
+def lower_as_dependency(op: Any) -> None:
+    """Make `op(token, x)` give x, in a way that only Inductor's scheduler takes for a read of the token.
+
+    Until then Inductor counts the reads of each value, and stores, and so rounds, one that has too many.
+    """
+    virtual = sys.modules["torch._inductor.virtualized"]
+
+    def lower(token: Any, x: Any) -> Any:
+        load_token, load = token.make_loader(), x.make_loader()
+
+        def element(index: Any) -> Any:
+            value = load(index)
+            return value if virtual.V.graph.scheduler is None else virtual.ops.where(load_token([]), value, value)
+
+        create = sys.modules["torch._inductor.ir"].Pointwise.create
+        return create(device=x.get_device(), dtype=x.get_dtype(), inner_fn=element, ranges=list(x.get_size()))
+
+    sys.modules["torch._inductor.lowering"].lowerings[op] = lower
 
 
 def formula_of(size: Any) -> Any:
