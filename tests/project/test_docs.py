@@ -15,7 +15,7 @@ from docs import generate
 from ..support import ON_STAND_IN, RELEASE, ROOT, before, python, script, since
 
 README = ROOT / "README.md"
-PAGES = [README, *sorted((ROOT / "docs").glob("*.md")), ROOT / "tests" / "drygpu" / "README.md"]
+PAGES = [README, ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "tests" / "drygpu" / "README.md"]
 KNOWN_BAD, NOT_WAITING = NEED_A_GPU = ROOT / "docs" / "known-bad.md", ROOT / "docs" / "not-waiting.md"
 
 
@@ -78,6 +78,12 @@ def test_not_waiting_shows_the_real_note(tmp_path, gpu_values):
     with_values = "from tests.drygpu import controls, values; values.compute(); " if ON_STAND_IN else ""
     stderr = python("-c", f"{with_values}import runpy; runpy.run_path('train.py')", cwd=tmp_path).stderr
     assert "device-side assert triggered" in stderr and shown in stderr
+
+
+def test_mismatches_shows_the_real_note_on_a_batch(tmp_path):
+    page = ROOT / "docs" / "mismatches.md"
+    (program,) = blocks(page, "py")
+    assert stderr_of(tmp_path, f"import torch, torchguard\n{program}").endswith(blocks(page, "text")[-1])
 
 
 def test_the_readmes_three_ways_guard_its_example(tmp_path, caplog):
