@@ -73,7 +73,7 @@ UNPROVEN = {
 @pytest.mark.parametrize("name", PROVEN)
 def test_rows_that_the_bad_elements_prove(name, device):
     shape, loss = PROVEN[name]
-    assert failure("op", features(*shape), loss, device).samples == (GUILTY,)
+    assert ended_by(failure("op", features(*shape), loss, device)).samples == (GUILTY,)
     assert failure("step", features(*shape), loss, device).samples in ((), (GUILTY,))
 
 

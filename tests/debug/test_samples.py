@@ -228,7 +228,7 @@ def test_an_error_while_loading_names_its_index(workers):
 )
 def test_a_url_is_printed_without_its_secrets(given, shown):
     data = [{"path": given, "label": label} for label in (0, 7)]
-    keyed = DataLoader({"good": 0, given: 7}, 2, sampler=["good", given])
+    keyed = DataLoader({"good": 0, given: 7}, batch_sampler=[["good", given]])
     assert f'(path "{shown}")' in str(caught_error(DataLoader(data, 2)))
     assert f'(path "{shown}")' in str(torchguard.scan(DataLoader(data, 2), lambda batch: classify(batch["label"])))
     assert f"dataset['{shown}']" in str(caught_error(keyed, classify))

@@ -29,7 +29,7 @@ from torch.utils.data.dataloader import default_collate
 import torchguard
 from torchguard import scan
 
-from ..support import since
+from ..support import RELEASE, since
 from .test_proof import Augmented, ReadInOrder, Rows
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -292,6 +292,8 @@ SAMPLERS = {
 def test_it_covers_what_the_sampler_could_draw_and_counts_samples(name):
     random.seed(0)
     make, possible = SAMPLERS[name]
+    if name == "a list with repeats" and RELEASE < (1, 7):
+        pytest.skip("this DataLoader takes only a Sampler")
     found = scan(DataLoader(rows(), 16, sampler=make()), loss_of)
     assert found.samples == tuple(at for at in STRAYS if at in possible)
     assert f" of {len(possible)} samples " in str(found).splitlines()[0]

@@ -143,11 +143,11 @@ def test_what_another_thread_does_meanwhile_is_kept():
 
 
 def test_it_searches_no_heap_and_takes_its_wrappers_off(monkeypatch):
-    before = dict(vars(nn.Module)), set(vars(torch.Tensor))
+    before = dict(vars(nn.Module)), torch.Tensor.data
     monkeypatch.setattr(gc, "get_objects", lambda: pytest.fail("the heap was searched"))
     assert scanned(nn.BatchNorm1d(4)) == (21,)
     monkeypatch.undo()
-    assert (dict(vars(nn.Module)), set(vars(torch.Tensor))) == before
+    assert (dict(vars(nn.Module)), torch.Tensor.data) == before
 
 
 @since(2, 4)

@@ -5,9 +5,11 @@ import torch
 import torch.nn.functional as F
 
 import torchguard
-from torchguard.hooks.inductor import placement, rounding
 
-from ..support import ON_A_CARD, USES_INDUCTOR, refusal
+from ..support import ON_A_CARD, RELEASE, USES_INDUCTOR, refusal
+
+if RELEASE >= (2, 4):
+    from torchguard.hooks.inductor import placement, rounding
 
 pytestmark = USES_INDUCTOR
 bce = F.binary_cross_entropy

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 import torchguard
 from torchguard.explain import notes
 
-from ..support import ON_STAND_IN
+from ..support import ON_STAND_IN, ended_by
 
 MIB, GIB = 1 << 20, 1 << 30
 UNITS = {"MiB": MIB, "GiB": GIB}
@@ -23,7 +23,7 @@ UNITS = {"MiB": MIB, "GiB": GIB}
 # The words by which a note names each cause.
 CAUSES = {
     "batch": "The batch is too large",
-    "long sample": "The longest is",
+    "long sample": "Truncate or drop such samples",
     "graphs": "holds the graphs of",
     "results": "similar items|Each cat makes",
     "evaluation": "evaluation with gradients on",
@@ -99,9 +99,9 @@ def guarded():
 def note_of(run, *arguments):
     with pytest.raises(Exception, match=r"out of memory|CUBLAS_STATUS") as caught, guarded():
         run(*arguments)
-    (note,) = notes.own_notes(caught.value)
+    note, *of_loading = notes.own_notes(ended_by(caught.value))
     del caught
-    return note
+    return "\n".join([note, *of_loading])
 
 
 def causes_in(note):
@@ -183,7 +183,7 @@ def training_in_eval_mode(work, folder, mended):
             loss.backward()
 
 
-@scene("long sample", r"The longest is dataset\[\d+\], in the list")
+@scene("long sample", r"longest dataset\[\d+\], in the list")
 def one_long_sample(work, folder, mended):
     model, size = work.model(), work.batch_size
     samples = [work.make_sample(1)] * (4 * size)

@@ -22,7 +22,7 @@ from .loading import below_subsets, underlying
 from .memory import Batch
 
 _MOST_SAMPLES = 3
-_MOST_INDICES = 32
+_MOST_INDICES = 64
 _LONGEST_NAME = 200
 _STORED_LENGTHS = tuple(f"{kind}.__len__" for kind in ("Tensor", "TensorDataset", "ConcatDataset", "DatasetFolder"))
 
