@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import atexit
 import functools
+import multiprocessing.util
 import sys
 import threading
 from typing import Callable, Optional, Protocol
@@ -89,6 +90,8 @@ def _finish_at_exit(*_: object) -> None:
     """Ahead of what the program has registered so far, which may close its files."""
     atexit.unregister(finish)
     atexit.register(finish)
+    if multiprocessing.parent_process() is not None:  # a forked child runs only these
+        multiprocessing.util.Finalize(None, finish, exitpriority=100)
 
 
 def _has_other_threads() -> bool:

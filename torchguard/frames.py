@@ -10,11 +10,29 @@ import dis
 import functools
 import inspect
 import sys
+import weakref
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, Callable, TypeVar
+
+T = TypeVar("T")
 
 _LEAVES_A_COPY = sys.version_info < (3, 13)
 _REFERENCES_WHEN_UNSHARED = 3  # the frame's, our variable's, and that of the call which counts them
+
+
+def cached_by_code(function: Callable[..., T]) -> Callable[..., T]:
+    """Its first argument is a code object, which the cache does not keep alive."""
+    results: dict[Any, T] = {}
+
+    @functools.wraps(function)
+    def cached(code: CodeType, *args: Any) -> T:
+        key = id(code), args
+        if key not in results:
+            results[key] = function(code, *args)
+            weakref.finalize(code, results.pop, key, None).atexit = False
+        return results[key]
+
+    return cached
 
 
 def variables_of(frame: FrameType) -> dict[str, Any]:
@@ -35,7 +53,7 @@ def variables_of(frame: FrameType) -> dict[str, Any]:
     return variables
 
 
-@functools.lru_cache(maxsize=1024)
+@cached_by_code
 def _asks_for_its_locals(code: CodeType) -> bool:
     """By `locals()` or `vars()`, whose result it may have kept."""
     names = ("locals", "vars")

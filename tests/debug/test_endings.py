@@ -37,6 +37,10 @@ def handled(then):
         then()
 
 
+def leave():
+    raise SystemExit(1)
+
+
 def goes_on(step):
     try:
         step()
@@ -49,6 +53,9 @@ ENDED = {
     "uncaught": "train()",
     "with workers": "train(num_workers=1)",
     "as Hydra does": "handled(lambda: sys.exit(1))",
+    "a raise of SystemExit": "handled(leave)",
+    "a finally that validates": "try: train()\nfinally: list(torch.utils.data.DataLoader(range(4)))",
+    "a forked rank": "torch.multiprocessing.start_processes(lambda _: train(), start_method='fork')",
     "a hook of its own": "sys.excepthook = lambda *_: None; train()",
     "with a thread": "threading.Thread(target=lambda: (time.sleep(1), print('thread ends'))).start(); train()",
 }
@@ -56,6 +63,7 @@ NOT_ENDED = {
     "caught": "handled(int)",
     "an exit with 0": "handled(lambda: sys.exit(0))",
     "an exit that is caught": "goes_on(lambda: handled(lambda: sys.exit(1)))",
+    "a raise of SystemExit that is caught": "goes_on(lambda: handled(leave))",
     "the program calls the hook": "handled(lambda: sys.excepthook(*sys.exc_info()))",
     "it ends another thread": "threading.Thread(target=train).start()",
 }

@@ -222,6 +222,8 @@ def test_an_error_while_loading_names_its_index(workers):
         ("https://user:SECRET@store.example/a.jpg?sig=SECRET", "https://store.example/a.jpg"),
         ("s3://key:SEC/RET@bucket/a b.jpg?token=SECRET&mail=a@b", "s3://bucket/a b.jpg"),
         ("zip://a.jpg::https://SECRET@host/all.zip?SECRET", "zip://a.jpg::https://host/all.zip"),
+        ("//user:p@ss/SECRET@host/a.jpg#token=SECRET", "//host/a.jpg"),
+        ("cdn.example/a.jpg?name=my cat&sig=SECRET", "cdn.example/a.jpg"),
         ("http://host:8080/icon@2x.png", "http://host:8080/icon@2x.png"),
         ("C:/data/who?.jpg", "C:/data/who?.jpg"),
     ],
@@ -232,6 +234,8 @@ def test_a_url_is_printed_without_its_secrets(given, shown):
     assert f'(path "{shown}")' in str(caught_error(DataLoader(data, 2)))
     assert f'(path "{shown}")' in str(torchguard.scan(DataLoader(data, 2), lambda batch: classify(batch["label"])))
     assert f"dataset['{shown}']" in str(caught_error(keyed, classify))
+    keyed = DataLoader({(given, 224): 7}, batch_sampler=[[(given, 224)]])
+    assert f"dataset[('{shown}', 224)]" in str(caught_error(keyed, classify))
 
 
 def test_padding_that_the_dataset_holds_is_not_blamed():

@@ -240,6 +240,7 @@ LOSSES = {
     "a dict of many": lambda losses: {"accuracy": 0.5, "losses": {"boxes": losses}},
     "beside masked logits": lambda losses: (losses.mean(), torch.full((2,), -float("inf"))),
     "many in a tuple": lambda losses: (losses, torch.tensor(0.5)),
+    "neither first nor named": lambda losses: {"logits": torch.ones(2), "mse": losses, "aux_loss": 0.5},
     "an array": lambda losses: losses.numpy(),
     "one of numpy's numbers": lambda losses: losses.numpy().mean(),
     "an attribute": lambda losses: types.SimpleNamespace(loss=losses),
@@ -298,6 +299,15 @@ def test_it_covers_what_the_sampler_could_draw_and_counts_samples(name):
     assert found.samples == tuple(at for at in STRAYS if at in possible)
     assert f" of {len(possible)} samples " in str(found).splitlines()[0]
     assert ("did not draw the other 150" in str(found)) == (possible is EVEN)
+
+
+def test_a_sampler_with_state_is_used_up_no_more_than_by_one_pass():
+    class Pool(Lottery):
+        def __iter__(self):
+            return (self.indices.pop() for _ in range(min(10, len(self.indices))))
+
+    pool = Pool(list(EVERY))
+    assert scan(DataLoader(rows(), 5, sampler=pool), loss_of).samples == STRAYS and len(pool.indices) == 290
 
 
 def test_a_subclass_is_refused_only_if_it_iterates_in_its_own_way():

@@ -60,7 +60,7 @@ MODELS = {
     "a buffer bound anew": lambda: Changing(lambda model, x: model.register_buffer("queue", x.clone())),
     "an attribute written to": lambda: Changing(lambda model, x: model.plain.copy_(x.sum(0))),
     "an attribute bound anew": lambda: Changing(lambda model, x: setattr(model, "plain", x)),
-    "a layer made at need": lambda: Changing(lambda model, x: setattr(model, "head", nn.Linear(1, 1))),
+    "a gradient": lambda: Changing(torch.enable_grad()(lambda model, x: (model.weight * x.sum()).sum().backward())),
     "a conversion": lambda: Changing(lambda model, x: model.double()),
     "a queue": lambda: Changing(enqueue),
     "inference mode": lambda: Changing(in_inference_mode),
@@ -99,6 +99,50 @@ def test_a_lazy_module_is_left_as_if_it_had_just_been_initialized():
     model = nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d())
     assert scanned(model) == (21,) and model[0].in_features == 4 and model[0].weight.std() > 0
     assert [buffer.tolist() for buffer in model[1].buffers()] == [[0] * 4, [1] * 4, 0]
+
+
+class SelfBuilding(nn.Module):
+    """As the lazy layers of PyG are, which do without torch's mixin."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.norms = nn.parameter.UninitializedParameter(), nn.ModuleList()
+        self.hook = self.register_forward_pre_hook(self.build)
+
+    def build(self, _, inputs):
+        self.weight.materialize(inputs[0].shape[1:])
+        nn.init.ones_(self.weight)
+        self.norms.append(nn.BatchNorm1d(4))
+        self.hook.remove()
+        del self.hook
+
+    def forward(self, x):
+        return self.norms[0](x * self.weight)
+
+
+@since(2, 4)
+def test_a_module_that_builds_itself_stays_as_its_first_call_left_it():
+    model = nn.Sequential(SelfBuilding(), nn.BatchNorm1d(4))
+    assert scanned(model) == (21,) and model[0].weight.tolist() == [1] * 4 and not hasattr(model[0], "hook")
+    assert model[0].norms[0].num_batches_tracked <= 1 and model[1].num_batches_tracked == 0 and scanned(model) == (21,)
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(4))
+
+    def forward(self, x):
+        self.total = self.total + x.sum(0)
+        return x
+
+
+@since(2, 4)
+def test_a_scripted_module():
+    model = torch.jit.script(Counting())
+    assert scanned(lambda x: model.eval()(x)) == (21,) and model.training and not model.total.any()
+    model(torch.ones(1, 4))
+    assert model.total.all()
 
 
 @since(2, 4)

@@ -1,6 +1,7 @@
 """`skipping()`."""
 
 import gc
+import itertools
 import logging
 import threading
 import weakref
@@ -295,6 +296,16 @@ def test_statistics_that_have_overflowed_stop_it():
     assert "Sequential.0.running_var is already inf" in refused(step)
 
 
+@since(2, 4)
+def test_so_do_those_of_a_model_that_no_variable_leads_to():
+    norm, skip = out_of_sight(nn.BatchNorm1d(1)), torchguard.skipping()
+    with pytest.raises(torchguard.InvalidInputError) as caught:
+        for value, label in ((1.0, 0), (1.0, 7), (1e25, 7)):
+            with skip:
+                (norm()(torch.tensor([[0.0], [value]])).sum() + classify(label)).backward()
+    assert skip.count == 1 and "running statistics are no longer finite" in said_in(caught.value)
+
+
 class Stream(IterableDataset):
     def __init__(self, check):
         self.check = check
@@ -325,7 +336,7 @@ def test_so_is_one_that_has_ended_a_generator_of_the_loops_but_not_one_of_the_st
     def losses():
         yield classify(7)
 
-    batches = enumerate(losses())
+    batches = itertools.islice(losses(), 5)
     assert "came out of a generator" in refused(lambda: next(batches))
     with torchguard.skipping() as skip:
         sum(classify(label) for label in (0, 7))
@@ -340,6 +351,31 @@ def test_a_block_that_is_made_anew_for_each_step_keeps_its_limit():
                 classify(label)
             done.append(label)
     assert done == [7, 7, 0, 7, 7]
+
+
+def test_a_run_that_has_reached_the_limit_leaves_the_next_its_own():
+    def run(*labels):
+        for label in labels:
+            with torchguard.skipping(limit=1):
+                classify(label)
+
+    with pytest.raises(torchguard.InvalidInputError):
+        run(7, 7)
+    run(7, 0)
+
+
+def test_a_block_does_not_skip_what_one_within_it_has_let_through():
+    with pytest.raises(torchguard.InvalidInputError), torchguard.skipping(), torchguard.skipping(limit=0):
+        classify(7)
+
+
+def test_a_block_that_has_held_a_whole_pass_is_known_as_a_loop():
+    skip = torchguard.skipping()
+    with pytest.raises(torchguard.InvalidInputError):
+        for bad in (None, 0):
+            batches = iter(loader(bad))
+            with skip:
+                fit(batches)
 
 
 def test_two_runs_of_one_function_do_not_share_a_limit():

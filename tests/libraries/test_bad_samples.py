@@ -85,6 +85,15 @@ def test_scan_finds_a_stray_edge_that_lands_in_the_next_graph(quick, workers):
     assert torchguard.scan(loader, lambda batch: layer(batch.x, batch.edge_index), quick=quick).samples == (9,)
 
 
+def test_scan_finds_it_within_a_dict_and_leaves_a_lazy_layer_working():
+    edges = [torch.tensor([[0, 1], [1, 4 if at == 9 else 2]]) for at in range(16)]
+    samples, layer = [{"graph": Data(x=torch.ones(3, 2), edge_index=each)} for each in edges], SAGEConv(-1, 2)
+    found = torchguard.scan(
+        graph_loader.DataLoader(samples, 8), lambda batch: layer(batch["graph"].x, batch["graph"].edge_index)
+    )
+    assert found.samples == (9,) and layer(torch.ones(3, 2), edges[0]).shape == (3, 2)
+
+
 def typed(labels):
     graph = HeteroData()
     graph["paper"].update({"num_nodes": len(labels), "y": labels})

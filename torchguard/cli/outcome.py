@@ -29,7 +29,7 @@ def failed_with(error: BaseException) -> Outcome:
         "type": type(error).__name__,
         "message": message if isinstance(message, str) else "",
         "note": "\n".join(said) or None,
-        "samples": [without_secrets(key) if isinstance(key, str) else key for key in notes.samples_named_in(error)],
+        "samples": list(without_secrets(tuple(notes.samples_named_in(error)))),
     }
     return Outcome("failed", failure)
 

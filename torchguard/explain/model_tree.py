@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
-from typing import Iterable, Iterator, NamedTuple
+from typing import Any, Callable, Iterable, Iterator, NamedTuple
 
 from torch import Tensor
 from torch.nn import DataParallel, Module
@@ -72,6 +72,36 @@ class ModelTree:
             yield from ((member, name, own) for name, own in registry(member.module).items() if own is not None)
 
 
+def find(model: Module, is_wanted: Callable[[Module], bool], from_the_end: bool = False) -> Member | None:
+    """As a tree would have it, for a fraction of the work."""
+    waiting: list[tuple[Any, str, Any]] = [(model, "", None)]  # each with its name and its holder's entry
+    seen = {id(None)}
+    while waiting:
+        entry = waiting.pop()
+        if id(module := entry[0]) not in seen and internals.modules.is_initialized(module):
+            seen.add(id(module))
+            if is_wanted(module):
+                return _member_at(entry)
+            if children := internals.modules.children_of(module):
+                entries = [(child, name, entry) for name, child in children.items()]
+                waiting += entries if from_the_end else entries[::-1]
+    return None
+
+
+def _member_at(entry: tuple[Module, str, Any]) -> Member:
+    module, name, holder = entry
+    return _top(module) if holder is None else _within(_member_at(holder), name, module)
+
+
+def _top(model: Module) -> Member:
+    return Member(model, (type(_unwrapped(model)).__name__,), ())
+
+
+def _within(holder: Member, name: str, child: Module) -> Member:
+    path = holder.path if _is_wrapped_as(holder.module, name) else (*holder.path, name)
+    return Member(child, path, (*holder.attributes, name))
+
+
 def parameters_of(module: Module) -> list[Tensor]:
     return [tensor for tensor in internals.modules.parameters_of(module).values() if tensor is not None]
 
@@ -82,15 +112,13 @@ def buffers_of(module: Module) -> list[Tensor]:
 
 def _members_of(model: Module) -> dict[int, Member]:
     members: dict[int, Member] = {}
-    waiting = [Member(model, (type(_unwrapped(model)).__name__,), ())]
+    waiting = [_top(model)]
     while waiting:
-        module, path, attributes = member = waiting.pop()
-        if id(module) not in members and internals.modules.is_initialized(module):
+        member = waiting.pop()
+        if id(module := member.module) not in members and internals.modules.is_initialized(module):
             members[id(module)] = member
-            for name, child in reversed(list(internals.modules.children_of(module).items())):
-                if child is not None:
-                    own = path if _is_wrapped_as(module, name) else (*path, name)
-                    waiting.append(Member(child, own, (*attributes, name)))
+            children = list(internals.modules.children_of(module).items())
+            waiting += [_within(member, name, child) for name, child in children[::-1] if child is not None]
     return members
 
 

@@ -9,11 +9,11 @@ from typing import Iterable, Iterator, NamedTuple, Sequence
 import torch
 from torch.nn import Module
 
-from ..runtime import graphs, objects, stack
+from ..runtime import graphs, internals, objects, stack
 from ..runtime.heap import instances_of
 from ..runtime.objects import Found, attributes_of
 from ..runtime.origin import Origin, Traced, is_module, running_modules
-from .model_tree import Member, ModelTree
+from .model_tree import Member, ModelTree, find
 
 _MOST_NODES = 200
 _MOST_PARAMETERS = 4  # a bias and a weight, and as many again from a layer that ties with them
@@ -55,13 +55,19 @@ def _is_a_variable(found: Found) -> bool:
     return not found.depth and objects.may_hold_a_model(found)
 
 
-def _models_nearby(frames: Sequence[FrameType]) -> Iterator[ModelTree]:
+def _models_nearby(frames: Iterable[FrameType]) -> Iterator[list[Module]]:
     """Frame by frame, since the first will usually do. A variable may hold the model, or a trainer that has it."""
-    running = [module for module, _ in running_modules(frames)[::-1]]
+    running = [module for module, _ in running_modules()[::-1]]
     for found in objects.reach(frames, _is_a_variable):
         if held := [each.value for each in found if is_module(each.value)]:
-            yield ModelTree([*running, *held])
-    yield ModelTree(running)
+            yield [*running[:1], *held]
+    yield running
+
+
+def _outermost(module: Module, models: Sequence[Module]) -> Member | None:
+    """The module as a member of the largest model that has it."""
+    members = (find(model, lambda each: each is module) for model in {id(model): model for model in models}.values())
+    return max(filter(None, members), key=lambda member: len(member.attributes), default=None)
 
 
 def module_of(origin: Origin, known: ModelTree | None = None) -> Located | None:
@@ -69,21 +75,20 @@ def module_of(origin: Origin, known: ModelTree | None = None) -> Located | None:
     running = [module for module in (reference() for reference in origin.modules) if module is not None]
     if origin.traced:
         return _of_compiled_code(origin.traced, running)
-    if not origin.is_whole:  # the call has long returned, and only its nearest module is known
-        return _innermost(running, known or ModelTree(instances_of(Module))) if running else None
-    located = _innermost(running, ModelTree(running[::-1]))
-    if located is not None:
-        # The program may have called a part of its model, which is named for the whole as in other messages.
-        outermost = running_modules()[-1][1]
-        callers = list(itertools.dropwhile(lambda frame: frame is not outermost, stack.frames()))
-        whole = _innermost(running, next(_models_nearby(callers)))
-        located = located._replace(name=whole.name) if whole and whole.kind == located.kind else located
-    return located
-
-
-def _innermost(running: Sequence[Module], tree: ModelTree) -> Located | None:
-    members = (tree.members.get(id(module)) for module in running)
-    return next((Located.of(member) for member in members if member is not None and member.attributes), None)
+    if running and not origin.is_whole:  # the call has long returned, and only its nearest module is known
+        member = (known or ModelTree(instances_of(Module))).members.get(id(running[0]))
+        return Located.of(member) if member is not None and member.attributes else None
+    distinct = list({id(module): module for module in running}.values())
+    for at, module in enumerate(distinct):
+        members = (find(outer, lambda each: each is module) for outer in distinct[:at:-1])  # noqa: B023
+        if (member := next(filter(None, members), None)) is not None:
+            # The program may have called a part of its model, which is named for the whole as in other messages.
+            outermost = running_modules()[-1][1]
+            callers = itertools.dropwhile(lambda frame: frame is not outermost, stack.frames())  # noqa: B023
+            others = [model for model in next(_models_nearby(callers)) if all(model is not own for own in distinct)]
+            whole = max(filter(None, [member, _outermost(module, others)]), key=lambda each: len(each.attributes))
+            return Located.of(member)._replace(name=whole.name)
+    return None
 
 
 def _of_compiled_code(traced: Traced, running: Sequence[Module]) -> Located | None:
@@ -103,14 +108,18 @@ def nearest_parameters(start: object, most_nodes: int = _MOST_NODES) -> Iterator
 def last_layer_of_width(classes: int) -> Located | None:
     """For labels that meet no logits, as in a one-hot encoding. A detector's head has that many for each anchor."""
     heads = [module for module, _ in running_modules() if _number(module, "num_classes") == classes]
-    for tree in _models_nearby(list(stack.frames())):
-        for model in (*heads, *tree.models):
-            parts = (member.module for member in ModelTree([model]).members.values())
-            widths = [(part, width) for part in parts if (width := _number(part, "out_features", "out_channels"))]
-            for layer, width in widths[-1:]:
-                if width == classes or (any(model is head for head in heads) and width % classes == 0):
-                    return _innermost([layer], tree)
+    for models in _models_nearby(stack.frames()):
+        for model in (*heads, *ModelTree(models).models):
+            last = find(model, lambda each: bool(_width_of(each)), from_the_end=True)
+            width = last and _width_of(last.module)
+            if last and width and (width == classes or (any(model is head for head in heads) and width % classes == 0)):
+                member = _outermost(last.module, models)
+                return Located.of(member) if member and member.attributes else None
     return None
+
+
+def _width_of(module: Module) -> int | None:
+    return _number(module, "out_features", "out_channels")
 
 
 def _number(module: Module, *names: str) -> int | None:
@@ -123,7 +132,13 @@ def layer_that_made(logits: torch.Tensor, classes: int) -> Located | None:
     own = [logits] if isinstance(logits, torch.nn.Parameter) else []
     nearest = itertools.chain(own, itertools.islice(nearest_parameters(logits.grad_fn), _MOST_PARAMETERS))
     parameter = next((found for found in nearest if found.shape[:1] == (classes,)), None)
-    for tree in () if parameter is None else _models_nearby(list(stack.frames())):
-        if users := tree.users.get(id(parameter)):
-            return Located.of(users[-1])
+
+    def owns_it(module: Module) -> bool:
+        return any(own is parameter for own in internals.modules.parameters_of(module).values())
+
+    for models in () if parameter is None else _models_nearby(stack.frames()):
+        # With tied weights, the head comes after the embedding.
+        owners = (find(model, owns_it, from_the_end=True) for model in models)
+        if (owner := max(filter(None, owners), key=lambda member: len(member.attributes), default=None)) is not None:
+            return Located.of(owner)
     return None

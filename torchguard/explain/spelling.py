@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dis
-import functools
 import itertools
 import linecache
 import re
@@ -11,7 +10,7 @@ from types import CodeType
 
 import torch
 
-from ..frames import argument_of
+from ..frames import argument_of, cached_by_code
 from ..runtime import internals, objects, stack
 from ..runtime.origin import Origin, line_at
 
@@ -47,7 +46,7 @@ def op_name(op_path: str, origin: Origin) -> str:
     return next(outer, {**_SUBSCRIPTS, **_RENAMED}.get(name, name))
 
 
-@functools.lru_cache(maxsize=1024)
+@cached_by_code
 def _names_on_line(code: CodeType, offset: int) -> set[str]:
     """Read from the bytecode, which is there even when the source is not."""
     starts, wanted = dict(dis.findlinestarts(code)), line_at(code, offset)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Iterable, Sequence, Tuple
+from typing import Any, Iterable, Sequence, Tuple
 
 import torch
 
@@ -12,9 +12,10 @@ from ..runtime.tensors import Outline
 
 Fact = Tuple[str, str]
 
-# pathlib leaves one slash after the scheme. A password may hold a slash, but what follows a port is a path.
-_USER = re.compile(r"(\w\w:/+)(?:[^/?:\s]*:(?!\d+[/?])(?:(?!://)[^@\s])*@)?(?:[^/?\s]*@)?")
-_QUERY = re.compile(r"(\w\w:/[^?\n]*)\?\S*")
+_START = re.compile(r"\w\w:/+|^//")  # pathlib leaves one slash after the scheme
+# A password may hold a slash, but what follows a port is a path.
+_USER = re.compile(r"[^/?:]*:(?!\d+[/?])[^?]*@|[^/?:]*:(?!\d+[/?])[^@]*@|[^/?]*@")
+_QUERY = re.compile(r"(?s)[?#][^=/]*=.*")  # with no scheme, only its form tells it from a part of a file's name
 
 
 def compose(headline: str, *parts: str | Iterable[Fact] | None) -> str:
@@ -47,14 +48,28 @@ def number(value: float) -> str:
     return str(value)
 
 
-def without_secrets(text: str) -> str:
-    """Any URL in it loses its user, its password and its query."""
-    return _QUERY.sub(r"\1", _USER.sub(r"\1", text))
+def without_secrets(name: Any) -> Any:
+    """A sample's name or key. A URL in it loses its user, its password and its query."""
+    if type(name) is tuple:
+        return tuple(map(without_secrets, name))
+    if not isinstance(name, str):
+        return name
+    parts = []
+    for part in name.split("::"):  # as fsspec chains them
+        if start := _START.search(part):
+            user = _USER.match(part, start.end())
+            part = part[: start.end()] + part[(user or start).end() :].partition("?")[0]
+        parts.append(_QUERY.sub("", part))
+    return "::".join(parts)
+
+
+def text_without_secrets(text: str) -> str:
+    return re.sub(r"""(?<=')[^']+(?=')|[^\s'"]+""", lambda word: without_secrets(word[0]), text)
 
 
 def shown(key: object) -> str:
     """A dataset's, which may be a URL."""
-    return repr(without_secrets(key)) if isinstance(key, str) else without_secrets(repr(key))
+    return text_without_secrets(repr(without_secrets(key)))
 
 
 def listing(items: Sequence[str], conjunction: str = "and") -> str:

@@ -25,7 +25,7 @@ Path = Tuple[Any, ...]
 MISSING: Any = object()
 _PLAIN_VALUES = {str, bytes, int, float, bool, type(None)}
 _SEQUENCES = (list, tuple, collections.deque, set, frozenset)
-_NEVER_OPENED = (Tensor, types.ModuleType, FrameType, types.TracebackType, CodeType)
+_NEVER_OPENED = (Tensor, FrameType, types.TracebackType, CodeType)
 _MOST_ATTRIBUTES = 500
 
 # For `reach`, which runs at errors that the program may catch.
@@ -114,8 +114,14 @@ def _members_of(value: Any, most_items: int | None) -> Iterable[tuple[Path, Any]
         held = [(name, item) for name, cell in cells for item in gc.get_referents(cell)]
         held += _globals_used(code, value.__globals__)
         return [*(((Attribute(f"<{name}>"),), item) for name, item in held), ((), value.__defaults__)]
+    if is_a(value, types.ModuleType) and not _is_the_users(attributes_of(value).get("__name__")):
+        return ()
     if is_a(value, type):
-        return [((), item) for item in (*vars(value).values(), *value.__bases__)] if _is_the_users(value) else ()
+        return (
+            [((), item) for item in (*vars(value).values(), *value.__bases__)]
+            if _is_the_users(vars(value).get("__module__"))
+            else ()
+        )
     own = attributes_of(value)
     names = [name for name in list(own)[:_MOST_ATTRIBUTES] if type(name) is str and not name.startswith("__")]
     if is_a(value, Module) and internals.modules.is_initialized(value):
@@ -133,8 +139,8 @@ def _globals_used(code: CodeType, namespace: dict[str, Any]) -> list[tuple[str, 
     return [(name, namespace[name]) for name in names if name in namespace]
 
 
-def _is_the_users(kind: type) -> bool:
-    module = vars(kind).get("__module__")
+def _is_the_users(module: object) -> bool:
+    """Given its name."""
     file = attributes_of(sys.modules.get(module)).get("__file__") if type(module) is str else None
     return module == "__main__" or (type(file) is str and stack.roles[file] == stack.USER)
 
@@ -194,7 +200,7 @@ def is_a_container(found: Found) -> bool:
 
 
 def may_hold_a_model(found: Found) -> bool:
-    return not is_a(found.value, (Module, Optimizer, type, BaseException))
+    return not is_a(found.value, (Module, Optimizer, BaseException))
 
 
 def variables_in(frame: FrameType) -> list[Found]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dis
-import functools
 import sys
 import weakref
 from types import CodeType, FrameType
@@ -11,7 +10,7 @@ from typing import NamedTuple, Sequence
 
 from torch.nn import Module
 
-from ..frames import argument_of, variables_of
+from ..frames import argument_of, cached_by_code, variables_of
 from . import stack
 from .internals.modules import CALL_CODE
 from .stack import LIBRARY, OWN, USER, Site
@@ -44,7 +43,7 @@ class Origin(NamedTuple):
         return [*traced, *(site for site in called if not stack.is_plumbing(site.file))]
 
 
-@functools.lru_cache(maxsize=1024)
+@cached_by_code
 def line_at(code: CodeType, offset: int) -> int:
     return [code.co_firstlineno, *(line for start, line in dis.findlinestarts(code) if start <= offset and line)][-1]
 

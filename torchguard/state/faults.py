@@ -22,7 +22,7 @@ def is_interruption(error: BaseException) -> bool:
     is_bare = not error.args and not isinstance(error, (MemoryError, AssertionError, StopIteration))
     if is_bare and not (steps and _is_a_raise_statement(steps[-1])):
         return True  # one thread can raise only a bare class in another
-    if len(steps) < 2:
+    if all(str(step.tb_frame.f_globals.get("__name__")).startswith("torchguard.") for step in steps[1:]):
         return False
     handlers = [getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()]
     frames = [step.tb_frame for step in steps]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
+from types import ModuleType
 from typing import Any, Iterable, NamedTuple
 
 from torch import Tensor
@@ -68,7 +69,7 @@ class Reach:
 
 
 def _opens(found: Found) -> bool:
-    if is_a(found.value, (type, BaseException)):
+    if is_a(found.value, (type, ModuleType, BaseException)):
         return False
     last = collections.deque(itertools.islice(items_of(found.value) or (), _LONG - 1, None), maxlen=1)
     return not last or _holds_gpu_memory(last[0][1])

@@ -7,8 +7,10 @@ tensor came from, and `blame` reads the sample off its row. If the error ends th
 
 from __future__ import annotations
 
+import atexit
 import dataclasses
 import functools
+import sys
 import threading
 import weakref
 from contextvars import ContextVar
@@ -23,6 +25,7 @@ from ...explain.finding import Finding
 from ...explain.notes import SampleInfo
 from ...explain.text import Fact, compose
 from ...runtime import device, internals, stack
+from ...runtime.exits import exits
 from ...runtime.internals.loaders import LoaderFacts
 from ...runtime.patching import Patches
 from ...state.faults import attempt
@@ -38,6 +41,7 @@ if TYPE_CHECKING:
     from .reloading import Loads
 
 _TASK = "remembering a batch"
+_LOADED_AGAIN = "the batch's samples were loaded again, to find the one behind this error"
 
 findings: ContextVar[list[Finding] | None] = ContextVar("torchguard.findings", default=None)  # for `scan`
 
@@ -51,7 +55,21 @@ class _Postponed:
         self.refused_in_collation: tuple[BadValues, Any] | None = None  # with the indices, for a worker to send
 
     def __call__(self) -> SampleInfo | None:
-        return self.work() if self.work else None
+        work, self.work = self.work, None
+        return work() if work else None
+
+    def __del__(self) -> None:
+        """No hook sees a `raise SystemExit`. But then the error that it was handling lives until no frame is left."""
+        if self.work and sys._getframe().f_back is None and not sys.is_finalizing():
+            is_main = threading.get_ident() == threading.main_thread().ident
+            if is_main and not exits.has_ended_the_program():
+                atexit.register(_print_what_is_found, self.work)
+
+
+def _print_what_is_found(load_again: Callable[[], SampleInfo | None]) -> None:
+    found = attempt(load_again)
+    if found is not None and found.samples:
+        print(notes.PREFIX + compose(_LOADED_AGAIN, found.facts), file=sys.stderr)
 
 
 class Samples(Instrument):
@@ -101,7 +119,7 @@ class Samples(Instrument):
             found = known.load_again() if known is not None and known.load_again else None
             if known is not None and found is not None and found.facts[:1] != known.facts[:1]:
                 notes.attach(link, found)
-                return compose("the batch's samples were loaded again, to find the one behind this error", found.facts)
+                return compose(_LOADED_AGAIN, found.facts)
         return None
 
     def holding(
@@ -158,7 +176,8 @@ class Samples(Instrument):
     def _name(self, describe: Callable[[], Failure | None], frames: Sequence[FrameType]) -> SampleInfo:
         """`frames` are those of the code that failed, innermost first. There are none if it has long returned."""
         batches, fetch = self._memory.batches(), internals.loaders.fetch_underway(frames)
-        if is_unwatched.get() or not (fetch or batches):
+        is_in_a_stream = fetch is None and internals.loaders.fetch_in(frames) is not None  # its batch is not made yet
+        if is_unwatched.get() or is_in_a_stream or not (fetch or batches):
             return SampleInfo()
         from . import blame, naming
 
@@ -253,7 +272,8 @@ class Samples(Instrument):
     def _deliver(self, get_next: Callable[[], Any], iterator: Any, args: Any, kwargs: Any) -> Any:
         if is_unwatched.get():
             return get_next()
-        for later in list(self._postponed) if self._postponed else ():
+        # While an error is being handled, as in a `finally` that validates, it may still end the program.
+        for later in list(self._postponed) if self._postponed and sys.exc_info()[1] is None else ():
             if later.thread == threading.get_ident():
                 later.work = None
                 self._postponed.discard(later)

@@ -81,8 +81,8 @@ def by_row(failure: Failure, source: Source, fields: Sequence[Field]) -> Blame |
     beside = {
         name_of(each.path): each.values for each in fields if each.shape == field.shape and each.values is not None
     }
-    if not failure.marks_whole_rows:
-        is_bad &= ~filled_in(collator, name_of(field.path), field.values, beside)
+    filled = None if failure.marks_whole_rows else filled_in(collator, name_of(field.path), field.values, beside)
+    is_bad = is_bad if filled is None else is_bad & ~filled
     if not is_bad.any():
         return Blame(batch, doubt=Doubt.PADDING, source=source)
     if field.slices is not None:

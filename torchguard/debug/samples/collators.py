@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.utils.data import Subset
 
@@ -67,10 +66,10 @@ def is_a_table(dataset: Any) -> bool:
     return _definition_of(dataset) == ("datasets.arrow_dataset", "Dataset")
 
 
-def filled_in(collator: Collator, name: Any, values: Tensor, beside: dict[Any, Tensor]) -> Tensor:
+def filled_in(collator: Collator, name: Any, values: Tensor, beside: dict[Any, Tensor]) -> Tensor | None:
     """Marks what is or may be padding, or a masked token. `beside` has the batch's fields of the same shape."""
     if values.dim() < 2 or values.is_floating_point():
-        return torch.zeros_like(values, dtype=torch.bool)
+        return None
     if name == "labels" and collator.pads:
         return values == collator.label_padding
     if name in ("input_ids", "token_type_ids") and "attention_mask" in beside:
@@ -78,7 +77,7 @@ def filled_in(collator: Collator, name: Any, values: Tensor, beside: dict[Any, T
     elif collator.pads:
         marked = _in_the_first_run(values) | _in_the_first_run(values.flip(-1)).flip(-1)
     else:
-        marked = torch.zeros_like(values, dtype=torch.bool)
+        return None
     if collator.masks_tokens and name == "input_ids":
         marked |= beside["labels"] != -100 if "labels" in beside else True
     return marked

@@ -14,6 +14,7 @@ from .memory import FIRST_BYTES, LARGEST_COPY, Batch, Field, bytes_in, bytes_of,
 from .passes import Pass
 
 _LARGEST_SPAN = 8 * LARGEST_COPY
+_LONGEST_LIST = 128
 _MOST_OF_A_KIND = 16  # variables of one shape and dtype, each of which may have to be read from a GPU
 
 
@@ -39,11 +40,11 @@ class Variables:
         self._by_kind: dict[Any, dict[Any, list[_Variable]]] = {}  # by shape and dtype, then by bytes or by address
         room = {(field.shape, field.dtype): _MOST_OF_A_KIND for batch in batches for field in batch.fields}
         seen = set()
-        for depth, found in enumerate(objects.reach(frames, objects.is_a_container)):
+        for depth, found in enumerate(objects.reach(frames, _may_hold_a_batch)):
             for _, tensor, _, within in found:
-                if type(tensor) is Tensor and id(tensor) not in seen and holds_its_data(tensor):
+                if type(tensor) is Tensor and id(tensor) not in seen and not getattr(tensor, "is_nested", False):
                     seen.add(id(tensor))
-                    if room.get(kind := (tensor.shape, tensor.dtype)):
+                    if room.get(kind := (tensor.shape, tensor.dtype)) and holds_its_data(tensor):
                         room[kind] -= 1
                         self._add(kind, tensor, 10 * depth + within)
 
@@ -57,15 +58,24 @@ class Variables:
         """Of each pass, those that the variables hold most of, and nearest. The likeliest comes last."""
         found: dict[Pass, list[tuple[_Presence, Batch]]] = collections.defaultdict(list)
         keys = {key for alike in self._by_kind.values() for key in alike}
-        for batch in self._batches if keys else ():
-            likely = [field for field in batch.fields if (field.start or field.address) in keys]
-            held = [(field, holder) for field in likely if (holder := self._holder_of(field))]
+        likely = {
+            batch: [each for each in batch.fields if (each.start or each.address) in keys] for batch in self._batches
+        }
+        most: dict[Pass, int] = collections.defaultdict(int)
+        for batch, fields in likely.items():
+            most[batch.loader_pass] = max(most[batch.loader_pass], len(fields))
+        for batch, fields in likely.items():
+            is_a_candidate = len(fields) == most[batch.loader_pass]  # a mask may be the same in all
+            held = [(field, holder) for field in fields if is_a_candidate and (holder := self._holder_of(field))]
             if held:
                 nearness = -sum(holder.distance for _, holder in held)
                 same_memory = sum(holder.tensor.data_ptr() == field.address for field, holder in held)
                 found[batch.loader_pass].append((_Presence(len(held), nearness, same_memory), batch))
         in_use: list[tuple[float, Batch]] = []
-        for candidates in found.values():
+        latest = {each.dataset_id: each for each in found}
+        for loader_pass, candidates in found.items():
+            if latest[loader_pass.dataset_id] is not loader_pass and loader_pass.iterator() is None:
+                continue  # an earlier epoch had equal batches
             best = max(presence for presence, _ in candidates)
             tied = [batch for presence, batch in candidates if presence == best]
             if best.same_memory:  # an older one has been freed, and its memory used again
@@ -90,6 +100,11 @@ class Variables:
             if ours is None or (variable.values is not None and bytes_of(ours) == bytes_of(variable.values)):
                 return variable
         return None
+
+
+def _may_hold_a_batch(found: objects.Found) -> bool:
+    is_a_dataset = type(found.value) is list and len(found.value) > _LONGEST_LIST
+    return not is_a_dataset and objects.is_a_container(found)
 
 
 def _on_host(tensor: Tensor) -> Tensor | None:

@@ -88,8 +88,13 @@ class Inquiry:
 
     def _equal_fields(self, fields: Mapping[Batch, Sequence[Field]]) -> tuple[bool, Source | None]:
         """Whether there are any, and the one that the tensor came from."""
-        equal = [source for batch, own in fields.items() for source in self._finder.equal_to_it(batch, own)]
-        return bool(equal), self._finder.likeliest(equal)
+        equal = []
+        for batch in sorted(fields, key=lambda batch: batch not in self._in_use[-1:]):
+            for source in self._finder.equal_to_it(batch, fields[batch]):
+                if source.is_same_memory and batch in self._in_use[-1:]:
+                    return True, source
+                equal.append(source)
+        return bool(equal), self._finder.likeliest(sorted(equal, key=lambda each: self._batches.index(each.batch)))
 
     def _trimmed(self, found: Blame) -> Blame:
         if not self._failure.marks_whole_rows:

@@ -118,11 +118,7 @@ def with_name(facts: LoaderFacts, number: Any, name: tuple[str, Any] | None) -> 
 
 
 def name_in_words(name: tuple[str, Any] | None) -> list[str]:
-    return [] if name is None else [f"{name[0]} {literal(_public(name[1]))[:_LONGEST_NAME]}"]
-
-
-def _public(name: Any) -> Any:
-    return without_secrets(name) if isinstance(name, str) else name
+    return [] if name is None else [f"{name[0]} {literal(without_secrets(name[1]))[:_LONGEST_NAME]}"]
 
 
 def file_of(dataset: Any, index: Any) -> tuple[str, Any] | None:

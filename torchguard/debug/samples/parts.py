@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import copy
 import itertools
+from types import ModuleType
 from typing import Any, Iterator, NamedTuple
 
 import torch
@@ -38,7 +39,7 @@ def _has_parts(found: Found) -> bool:
     if type(value) in (list, tuple):
         kinds = set(map(type, value))
         return found.depth < _DEEPEST and kinds != {str} and not (type(value) is list and kinds <= {int, float})
-    is_code = callable(value) and items_of(value) is None
+    is_code = (callable(value) and items_of(value) is None) or isinstance(value, ModuleType)
     return found.depth < _DEEPEST and found.is_named and not (is_code or is_an_array(value))
 
 

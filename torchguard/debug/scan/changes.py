@@ -5,6 +5,8 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import itertools
+import math
 import sys
 import weakref
 from contextvars import ContextVar
@@ -12,18 +14,18 @@ from typing import Any, Callable, Iterator
 
 import torch
 from torch import Tensor
-from torch.nn import DataParallel, Module
+from torch.nn import DataParallel, Module, Parameter
 from torch.nn.parallel import DistributedDataParallel
 
 from ...explain.model_tree import buffers_of, parameters_of
-from ...runtime import dispatch_modes, internals, job
+from ...runtime import dispatch_modes, graphs, internals, job
 from ...runtime.installed import HAS_DISPATCHER_HOOKS
 from ...runtime.internals.storages import WeakView, key_of, storage_of
-from ...runtime.objects import MISSING
 from ...runtime.patching import Patches
 from ...runtime.tensors import PLAIN_TYPES, compact, holds_its_data, is_dense, tensors_in
 
 _MADE_BY = "_torchguard_made_by"  # on a storage
+_LAZY_TENSORS = getattr(torch.nn.parameter, "UninitializedTensorMixin", ())
 _SETTERS = ("__setattr__", "__delattr__", "register_buffer", "register_parameter", "add_module")
 _MAKES_A_COLLECTIVE = (
     "scan cannot run this step, because it makes a collective ({}). The ranks run the step different numbers of "
@@ -43,7 +45,8 @@ class Changes(contextlib.ExitStack):
         self._copies: dict[Any, tuple[WeakView, Tensor]] = {}  # by storage and place, oldest first
         self._copied_bytes: collections.Counter[int] = collections.Counter()  # by storage
         self._data: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}  # what a tensor's `.data` was, by its id
-        self._attributes: dict[tuple[int, str], tuple[Any, Any]] = {}  # a module's table, and what it held
+        self._attributes: dict[tuple[int, str], Callable[[], Any]] = {}  # what puts each back, by its owner's id
+        self._is_building = False  # the innermost call has given a module a new member
         self._new_modules: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
 
     def __enter__(self) -> Changes:
@@ -62,7 +65,7 @@ class Changes(contextlib.ExitStack):
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         try:
-            with _recorded_by(self), _Writes(self) if HAS_DISPATCHER_HOOKS else contextlib.nullcontext():
+            with _recorded_by(self), _Writes(self) if HAS_DISPATCHER_HOOKS else contextlib.nullcontext(), self.a_call():
                 yield
         finally:  # what it wrote into a batch goes with that batch
             self._copies = {key: copy for key, copy in self._copies.items() if copy[0].is_alive}
@@ -77,8 +80,8 @@ class Changes(contextlib.ExitStack):
         for reference, data in self._data.values():
             if (tensor := reference()) is not None:
                 tensor.data = data
-        for (_, name), (table, value) in self._attributes.items():
-            table.pop(name, None) if value is MISSING else table.update({name: value})
+        for put_back in self._attributes.values():
+            put_back()
         self._copies, self._copied_bytes, self._data, self._attributes = {}, collections.Counter(), {}, {}
 
     def before_writing(self, tensor: Tensor) -> None:
@@ -100,14 +103,36 @@ class Changes(contextlib.ExitStack):
 
     def before_replacing_data(self, tensor: Tensor, data: Tensor) -> None:
         known = self._data.get(id(tensor))
-        if (known is None or known[0]() is not tensor) and not self._has_made(data):
+        if isinstance(tensor, _LAZY_TENSORS):
+            self._is_building = True
+        elif (known is None or known[0]() is not tensor) and not self._has_made(data):
             self._data[id(tensor)] = weakref.ref(tensor), data
 
-    def before_setting(self, module: Module, name: str) -> None:
-        if id(module) not in self._new_modules and internals.modules.is_initialized(module):
-            for table in (vars(module), *internals.modules.registries_of(module)):
-                if isinstance(table, dict):
-                    self._attributes.setdefault((id(table), name), (table, table.get(name, MISSING)))
+    def before_setting(self, module: Module, name: str, value: Any = None) -> None:
+        if id(module) in self._new_modules or not internals.modules.is_initialized(module):
+            return
+        registries = internals.modules.registries_of(module)
+        self._is_building |= value is not None and not any(name in registry for registry in registries)
+        for table in (vars(module), *registries):
+            if name in table:
+                self.keep(table, name, functools.partial(table.__setitem__, name, table[name]))
+            elif isinstance(table, dict):
+                self.keep(table, name, functools.partial(table.pop, name, None))
+
+    def keep(self, owner: Any, name: str, put_back: Callable[[], Any]) -> None:
+        self._attributes.setdefault((id(owner), name), put_back)
+
+    @contextlib.contextmanager
+    def a_call(self) -> Iterator[None]:
+        """A module that builds itself stays built, with all that this call has set: half of that would break it."""
+        outer, self._is_building, known = self._is_building, False, len(self._attributes)
+        try:
+            yield
+        finally:
+            if self._is_building:
+                self._attributes = dict(itertools.islice(self._attributes.items(), known))
+                self._token = object()  # what it has made now belongs to the model
+            self._is_building = outer
 
     def note_a_new_module(self, module: Module) -> None:
         self._new_modules[id(module)] = module
@@ -141,7 +166,8 @@ class _Writes(internals.modes.DispatchMode):
     @internals.dynamo.never_compiled
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         changes, kwargs = self._changes, kwargs or {}
-        if _recording.get() is not changes or not internals.dispatch.is_overload(op) or internals.modes.is_tracing():
+        is_recorded = _recording.get() is changes or internals.autograd.is_in_backward()
+        if not is_recorded or not internals.dispatch.is_overload(op) or internals.modes.is_tracing():
             return op(*args, **kwargs)
         if types and all(hasattr(kind, "__tensor_flatten__") for kind in types):
             return NotImplemented  # a wrapper such as DTensor then calls the op again, on plain tensors
@@ -195,11 +221,20 @@ def _watch_modules(patches: Patches) -> None:
 
         return internals.dynamo.never_compiled(wrapper)
 
+    def call(method: Callable[..., Any], module: Module, args: Any, kwargs: Any) -> Any:
+        if (changes := _recording.get()) is None:
+            return method(*args, **kwargs)
+        _prepare_for_a_call(changes, module, args, kwargs)
+        with changes.a_call():
+            return method(*args, **kwargs)
+
     for setter in _SETTERS:
-        patches.wrap(Module, setter, before(_note_an_attribute))
+        patches.wrap(Module, setter, before(functools.partial(_note_an_attribute, setter)))
     patches.wrap(Module, "__init__", before(lambda changes, module, *_: changes.note_a_new_module(module)))
+    patches.wrap(Module, "train", before(_note_the_mode))
     patches.wrap(Module, internals.modules.CONVERT, before(_note_every_tensor))
-    patches.wrap(Module, "__call__", before(_prepare_for_a_call))
+    patches.wrap(Module, "__call__", internals.dynamo.never_compiled(call))
+    patches.wrap(torch.autograd, internals.autograd.BACKWARD, before(_note_the_gradients))
     data: Any = Tensor.data
 
     def set_data(tensor: Tensor, value: Tensor) -> None:
@@ -210,8 +245,23 @@ def _watch_modules(patches: Patches) -> None:
     patches.replace(Tensor, "data", property(data.__get__, set_data), data)
 
 
-def _note_an_attribute(changes: Changes, module: Module, args: Any, kwargs: Any) -> None:
-    changes.before_setting(module, args[0] if args else kwargs.get("name"))
+def _note_an_attribute(setter: str, changes: Changes, module: Module, args: Any, kwargs: Any) -> None:
+    name, value = (*args, *kwargs.values(), None)[:2]
+    is_a_member = setter != "__setattr__" or isinstance(value, (Module, Parameter))
+    changes.before_setting(module, kwargs.get("name", name), value if is_a_member else None)
+
+
+def _note_the_mode(changes: Changes, module: Module, args: Any, kwargs: Any) -> None:
+    if isinstance(module, torch.jit.ScriptModule):  # it keeps its attributes in C++
+        changes.keep(module, "training", functools.partial(setattr, module, "training", module.training))
+
+
+def _note_the_gradients(changes: Changes, _: Any, args: Any, kwargs: Any) -> None:
+    """An op adds to one that is there already."""
+    roots, _, accumulates = internals.autograd.arguments_of_backward(args, kwargs)
+    for leaf in graphs.leaves_from((root.grad_fn for root in tensors_in(roots) if accumulates), math.inf):
+        if isinstance(leaf, Parameter) and leaf.grad is None:
+            changes.keep(leaf, "grad", functools.partial(setattr, leaf, "grad", None))
 
 
 def _note_every_tensor(changes: Changes, module: Module, args: Any, kwargs: Any) -> None:
@@ -227,6 +277,9 @@ def _prepare_for_a_call(changes: Changes, module: Module, args: Any, kwargs: Any
         module.require_forward_param_sync = False  # without gradients, its only collective is to send its buffers
     elif isinstance(module, DataParallel):
         module.device_ids = module.device_ids[:1]  # its threads would be neither guarded nor watched
+    for part in module.modules() if isinstance(module, torch.jit.ScriptModule) else ():
+        for name, _ in internals.modules.buffers_of(part).items():
+            changes.before_setting(part, name)
     if not HAS_DISPATCHER_HOOKS:  # there is no dispatch mode to show which of these it writes to
         for tensor in (*parameters_of(module), *buffers_of(module), *tensors_in(list(vars(module).values()))):
             if type(tensor) in PLAIN_TYPES:

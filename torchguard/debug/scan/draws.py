@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
 from typing import Any, Iterable, Iterator, Sequence
 
@@ -10,7 +11,7 @@ from torch.utils.data import DistributedSampler, WeightedRandomSampler
 
 from ...runtime import job
 from ...state.faults import unless_it_fails
-from ..samples.loading import is_an_array
+from ..samples.loading import below_subsets, is_an_array
 
 _KNOWN_PACKAGES = ("torch", "accelerate", "torchdata")
 _IDLE_PASSES = 12  # of a random sampler that we do not know, after which it is taken to have nothing more
@@ -51,6 +52,7 @@ class Draws:
 
     def __init__(self, loader: Any, makes_batches: bool) -> None:
         self.sampler = _keeping_the_last(loader.batch_sampler if makes_batches else loader.sampler)
+        self._dataset = loader.dataset
         self.size = length_of(loader.dataset)
         self.seen = Seen(self.size)
         self._makes_batches = self.takes_lists = makes_batches
@@ -65,22 +67,26 @@ class Draws:
         possible = _what_it_can_draw(self.sampler)
         # Only the program knows whether its sampler makes a collective, so the ranks must all ask it once.
         idle_passes, earlier = _IDLE_PASSES if possible is None and not job.has_other_ranks() else 0, None
-        while not self.seen.has_every_index:
+        sampler = self.sampler
+        while not (self.seen.has_every_index or isinstance(sampler, Exception)):
             count = self.seen.count
-            start = yield from self._one_pass()
+            start = yield from self._one_pass(sampler)
             idle_passes = _IDLE_PASSES if idle_passes and self.seen.count > count else idle_passes - 1
             if idle_passes <= 0 or start is None or start == earlier:
                 break
             earlier = start
+            if sampler is self.sampler and not self.seen.has_every_index:  # it may have state, which is for one pass
+                shared = {id(each): each for each in (self._dataset, below_subsets(self._dataset))}
+                sampler = unless_it_fails(functools.partial(copy.deepcopy, sampler, shared))
         rest = filter(self.seen.add, possible or ())
         while keys := list(itertools.islice(rest, len(self._largest) or 1)):
             yield [*keys, *self._largest[len(keys) :]] if self.takes_lists else keys[0]
 
-    def _one_pass(self) -> Any:
+    def _one_pass(self, sampler: Any) -> Any:
         """It returns its first keys, by which a random sampler is told. None if it is not to be asked again."""
         start: list[Any] = []
         idle, patience = 0, max(_LEAST_PATIENCE, _IDLE_PASSES * (self.size or 0))
-        for request in self.sampler:
+        for request in sampler:
             keys = self.keys_in(request)
             start += keys if len(start) < 100 else ()
             self._largest = max(self._largest, keys, key=len)

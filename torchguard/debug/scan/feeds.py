@@ -50,6 +50,7 @@ class Feed(contextlib.ExitStack):
         self.draws = Draws(loader, facts.makes_batches) if facts.is_map_style else None
         self.size = length_of(below_subsets(facts.dataset))
         self.examined = Seen(self.size) if facts.is_map_style else None
+        self.is_interleaved = not facts.is_map_style and loader.num_workers > 1
         self._loader = loader
         self._ahead: collections.deque[Lot] = collections.deque()
         self._lots = self._of_a_stream() if self.draws is None else self._by_index(self.draws)

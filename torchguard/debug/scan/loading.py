@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import pickle
 from typing import Any, Callable, Iterator, NamedTuple, Sequence
@@ -12,8 +13,11 @@ from torch.utils.data import get_worker_info
 
 from ...runtime import internals
 from ...runtime.internals.loaders import LoaderFacts
+from ...runtime.objects import Found, Walk, is_a_container
 from ...state import faults
 from ..samples.parts import copy_of
+
+_MOST_PARTS = 200  # of one sample
 
 
 class Failed:
@@ -96,6 +100,9 @@ class Collate:
 
 
 def _is_an_invalid_graph(sample: Any) -> bool:
-    """In a batch, an edge past its last node lands in the next graph, and fails nothing."""
-    graphs = filter(internals.geometric.is_a_graph, sample if type(sample) in (list, tuple) else [sample])
-    return any(isinstance(faults.unless_it_fails(getattr(graph, "validate", bool)), ValueError) for graph in graphs)
+    """Or holds one. If that cannot be told, the step is tried on it too."""
+    geometric = internals.geometric
+    starts = [Found((), sample)] if geometric.is_loaded() else []
+    found = Walk(starts, lambda each: is_a_container(each) and not geometric.is_a_graph(each.value), _MOST_PARTS)
+    graphs = (each.value for each in found if geometric.is_a_graph(each.value))
+    return any(faults.unless_it_fails(functools.partial(geometric.points_outside_itself, each)) for each in graphs)

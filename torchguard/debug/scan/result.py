@@ -8,7 +8,7 @@ from typing import Any, Iterator, Sequence
 from ...errors import NonFiniteError
 from ...explain import hints
 from ...explain.finding import Survey, merged
-from ...explain.text import Fact, compose, listing, number, whereabouts, without_secrets
+from ...explain.text import Fact, compose, listing, number, text_without_secrets, whereabouts
 from ...runtime.internals.loaders import LoaderFacts
 from ..samples.loading import in_order
 from ..samples.naming import describe_dataset
@@ -22,9 +22,10 @@ _QUICK_MISSES = (
 )
 _TOGETHER = (
     "No one sample is proven to cause this, so look at what the collate function adds, such as a pad token, at what is "
-    "random, and at what the step needs of a batch."
+    "random, and at what the step needs of a batch, such as more than one sample."
 )
 _FLEETING = "They passed when they were tried again, so suspect something random in the collate function or the step."
+_BY_DELIVERY = "The numbers count samples as the workers delivered them. For the dataset's own order, use no workers."
 _NO_LOSS = "The step returned no loss, so nothing was checked for NaN or inf."
 _NOT_EXAMINED = "Not examined: the backward pass, and other outcomes of anything random, such as other crops."
 _NOT_FINITE = 'Look for NaN in these samples, or run one under guard(finite="op") to find the op that makes it.'
@@ -60,6 +61,7 @@ def result_of(tally: Tally, feed: Feed, is_quick: bool, stopped: str | None, has
         stopped and f"It stopped {stopped}, so the rest was not scanned.",
         f"The sampler did not draw the other {undrawn:,}, so they were not scanned." if undrawn > 0 else None,
         f"{tally.batches_run:,} of {tally.batches_seen:,} batches went through the model.",
+        _BY_DELIVERY if bad and feed.is_interleaved else None,
         None if has_a_loss else _NO_LOSS,
         _QUICK_MISSES if is_quick else None,
         None if bad or tally.failed_batches else _NOT_EXAMINED,
@@ -80,9 +82,9 @@ def _groups(tally: Tally, facts: LoaderFacts) -> Iterator[str]:
         finding = group.first.finding
         hint = hints.hint(finding, may_blame_strays=False) if finding and finding.survey else None
         title = f"{_counted(group.count, 'batch', 'batches')}, and no single sample"
-        yield _in_words(title, "batches", group, _TOGETHER, hint)
+        yield _in_words(title, "samples", group, _TOGETHER, hint)
     for group in tally.fleeting.values():
-        yield _in_words(f"{_counted(group.count, 'batch', 'batches')}, only once", "batches", group, _FLEETING)
+        yield _in_words(f"{_counted(group.count, 'batch', 'batches')}, only once", "samples", group, _FLEETING)
 
 
 def _counted(count: int, one: str, several: str) -> str:
@@ -93,7 +95,7 @@ def _in_words(title: str, label: str, group: Group, *causes: Any) -> str:
     more = group.count - len(group.examples)
     finding = group.first.finding
     return compose(
-        f"{title}: {without_secrets(group.first.headline)}",
+        f"{title}: {text_without_secrets(group.first.headline)}",
         [(label, listing(group.examples + [f"{more:,} more"] * bool(more)))],
         _values(group.surveys),
         [("module", str(finding.module))] if finding and finding.module else None,

@@ -7,16 +7,15 @@ import math
 import re
 from typing import Any, Callable, NamedTuple
 
-import torch
-
 from ...errors import KernelError, NonFiniteError
 from ...explain import notes
 from ...explain.finding import Finding
 from ...explain.text import first_line
 from ...runtime import device
+from ...runtime.objects import spelled
 from ...state import faults
 from ..samples import findings
-from ..samples.parts import parts_of
+from ..samples.parts import Part, parts_of
 from .changes import Changes
 from .feeds import Feed
 
@@ -85,18 +84,19 @@ class Runner:
         return None
 
     def _require_finite(self, returned: Any) -> None:
-        for loss, may_be_logits in _losses_in(returned):
-            self.has_seen_a_loss = True
-            values = loss.double()
+        parts = _losses_in(returned)
+        self.has_seen_a_loss |= bool(parts)
+        for path, _, values in parts:
+            is_the_loss, values = len(parts) == 1 or path[-1] == "loss", values.double()
+            may_be_logits = bool(path) and values.numel() > 1 and path[-1] != "loss"  # which hold -inf on purpose
             is_nan = bool((values != values).any())
             if is_nan or ((values if may_be_logits else values.abs()) == math.inf).any():
-                raise NonFiniteError(f"the loss is {'NaN' if is_nan else 'inf'}.", phase="forward")
+                what = "the loss" if is_the_loss else f"the step's result{spelled(path)}"
+                raise NonFiniteError(f"{what} is {'NaN' if is_nan else 'inf'}.", phase="forward")
 
 
-def _losses_in(returned: Any) -> list[tuple[torch.Tensor, bool]]:
-    """Each with whether it may be logits instead, which can hold -inf on purpose."""
-    parts = [part for part in parts_of(returned) if part.values.is_floating_point()]
-    named = [part for part in parts if not part.path or any("loss" in str(key).lower() for key in part.path)]
-    scalars = [part for part in parts if part.values.numel() == 1]
-    chosen = named or ([*parts[:1], *scalars] if scalars else parts)
-    return [(part.values, not named and part.values.numel() > 1) for part in chosen]
+def _losses_in(returned: Any) -> list[Part]:
+    """Unless one is called "loss", any value may be it."""
+    held = {"loss": returned.loss} if hasattr(type(returned), "loss") else returned  # in a slot, or a property
+    parts = [part for part in parts_of(held) if part.values.is_floating_point()]
+    return [part for part in parts if part.path[-1:] == ("loss",)] or parts

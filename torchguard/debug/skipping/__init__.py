@@ -7,7 +7,7 @@ import threading
 import warnings
 from dataclasses import dataclass, field
 from traceback import walk_tb
-from types import FrameType, TracebackType
+from types import TracebackType
 from typing import Any, Callable, ContextManager, Iterator, NamedTuple, Sequence
 
 import torch
@@ -18,14 +18,15 @@ from ...explain import notes
 from ...explain.model_tree import ModelTree
 from ...explain.text import first_line
 from ...runtime import device, job, objects, stack
-from ...runtime.origin import is_module
+from ...runtime.internals.storages import WeakView
+from ...runtime.origin import is_module, running_modules
 from ...state import policy
 from ...state.faults import attempt
 from ...state.log import logger
 from ...state.report import Report
 from .. import on_release
 from ..finite.holders import bad_buffers
-from ..finite.values import holds_nan
+from ..finite.values import holds_nan, is_bad
 from ..samples.failed_fetches import has_ended_a_stream
 from ..samples.loading import in_order
 from ..samples.passes import PassListener, pass_listener
@@ -33,13 +34,14 @@ from .loops import PassLog, Subclasses, has_ended_a_generator
 from .steps import Step, Watcher, open_steps
 
 _FEWEST_STEPS_FOR_A_SHARE = 20
+_NOT_SKIPPED = "not skipped"
 _AROUND_A_LOOP = (
     "the block holds a whole loop over a DataLoader, so skipping would end that loop as if it had finished. "
     "Put the block around one step"
 )
 _FROM_A_GENERATOR = (
     "the error came out of a generator, which has thereby ended, so the rest of its data would be lost. "
-    "Leave out the bad sample within it"
+    "Leave out the bad samples beforehand: torchguard.scan(loader, step) finds them"
 )
 _HAS_STEPPED = (
     "the weights have already been updated in this block, which a skip cannot undo. "
@@ -55,6 +57,8 @@ class _History:
     skipped: int = 0
     in_a_row: int = 0
     has_warned: bool = False
+    holds_loops: bool = False
+    statistics: dict[int, WeakView] = field(default_factory=dict)  # of the norms that its backward passes have met
     drawn_on: set[int] = field(default_factory=set)  # the ids of datasets whose passes outlive the block
 
 
@@ -101,7 +105,9 @@ class Skipping:
         _subclasses.watch()
         block = self._guard()
         report = block.__enter__()
-        entry = _Entry(block, Step(), PassLog(has_failed=lambda: bool(report.errors)), pass_listener.get())
+        entry = _Entry(
+            block, Step(self._history.statistics), PassLog(has_failed=lambda: bool(report.errors)), pass_listener.get()
+        )
         _entries.set((*_entries.get(), entry))
         open_steps.set((*open_steps.get(), entry.step))
         pass_listener.set(entry.passes)
@@ -120,6 +126,7 @@ class Skipping:
         history.drawn_on.update(older.dataset_id for older in entry.passes.older)
         if error is None:
             history.in_a_row = 0
+            history.holds_loops |= entry.passes.has_made_a_whole_pass
         is_skipped = error is not None and self._skip(entry, error)
         if error is None or is_skipped:
             _warn_if_many(history)
@@ -127,13 +134,15 @@ class Skipping:
 
     def _skip(self, entry: _Entry, error: BaseException) -> bool:
         refusal = notes.refusal_behind(error)
-        if refusal is None:
+        if refusal is None or notes.has_said(error, _NOT_SKIPPED):  # by a block within this one
             return False
         with policy.own_work(), device.waits_allowed(), torch.no_grad():
             objections = attempt(lambda: self._clear_up(entry, error), "skipping a batch")
         if objections != []:
             reason = objections[0] if objections else "torchguard could not clear up after it"
             notes.add_note(error, f"{notes.PREFIX}this batch was not skipped, because {reason}.")
+            notes.mark_as_said(error, _NOT_SKIPPED)
+            _histories.pop(self._first_place, None)  # the next block there belongs to another run
             return False
         self._skipped += 1
         self._history.skipped += 1
@@ -149,9 +158,9 @@ class Skipping:
         # The step's frames have left the stack, but are in the traceback.
         left = [frame for link in notes.causes_of(error) for frame, _ in walk_tb(link.__traceback__)][::-1]
         found = [each.value for some in objects.reach(dict.fromkeys([*left, *stack.frames()])) for each in some]
-        models = ModelTree(filter(is_module, found))
+        models = ModelTree([*(module for module, _ in running_modules(left)[::-1]), *filter(is_module, found)])
         known = {id(tensor): tensor for tensor in _tensors_of(found, models, entry.step)}
-        for objection in filter(None, self._objections(entry, error, left, models, known)):
+        for objection in filter(None, self._objections(entry, error, models, known)):
             return [objection]
         entry.step.clear(known)
         return []
@@ -160,7 +169,6 @@ class Skipping:
         self,
         entry: _Entry,
         error: BaseException,
-        left: Sequence[FrameType],
         models: ModelTree,
         known: dict[int, Tensor],
     ) -> Iterator[str | None]:
@@ -170,7 +178,7 @@ class Skipping:
             yield "the GPU context is lost"
         if self._holds_a_loop(entry.passes):
             yield _AROUND_A_LOOP
-        if has_ended_a_stream(error) or has_ended_a_generator(left):
+        if has_ended_a_stream(error) or has_ended_a_generator(error):
             yield _FROM_A_GENERATOR
         if entry.step.has_moved_weights(known):
             yield _HAS_STEPPED
@@ -179,11 +187,13 @@ class Skipping:
         weights = ((f"{member.name}.{name}", own) for member, name, own in models.parameters() if holds_nan(own))
         for name, spoilt in (*weights, *bad_buffers(models)):
             yield f"{name} is already {'NaN' if holds_nan(spoilt) else 'inf'}, and skipping would not mend it"
+        if any(is_bad(view.get()) for view in self._history.statistics.values()):
+            yield "a norm's running statistics are no longer finite, and skipping would not mend them"
         if self._history.in_a_row >= self._limit:
             yield f"{self._limit} in a row were skipped before it, which is the limit"
 
     def _holds_a_loop(self, passes: PassLog) -> bool:
-        if any(dataset_id not in self._history.drawn_on for dataset_id in passes.begun):
+        if self._history.holds_loops or any(dataset_id not in self._history.drawn_on for dataset_id in passes.begun):
             return True
         # The loop's iterator may be made just before the block, as by `enumerate(loader)`.
         return self._entered == 1 and any(not before and older.delivered > 1 for older, before in passes.older.items())
@@ -191,7 +201,7 @@ class Skipping:
 
 def _place() -> Any:
     frame = next((frame for frame in stack.frames() if not stack.is_standard(frame.f_code.co_filename)), None)
-    return frame and (frame.f_code, frame.f_lasti, threading.get_ident())
+    return frame and (frame.f_code.co_filename, frame.f_lineno, frame.f_lasti, threading.get_ident())
 
 
 def _tensors_of(found: Sequence[Any], models: ModelTree, step: Step) -> Iterator[Tensor]:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import collections
 import inspect
 import weakref
-from types import FrameType, GeneratorType
-from typing import Any, Callable, Iterator, Sequence
+from traceback import walk_tb
+from typing import Any, Callable, Iterator
 
 from torch.utils.data import DataLoader
 
+from ...explain import notes
 from ...runtime import objects, stack
 from ...runtime.patching import Patches
 from ...state.faults import unless_it_fails
@@ -22,6 +24,7 @@ class PassLog:
         self.begun: list[int] = []  # the ids of the datasets
         self.older: dict[Pass, int] = {}  # begun outside the block, with how many batches each had delivered by then
         self._drawn_on: dict[Pass, int] = {}
+        self._draws: collections.Counter[Pass] = collections.Counter()
         self._has_failed = has_failed
 
     def begin(self, dataset_id: int, iterator: Any) -> None:
@@ -30,10 +33,16 @@ class PassLog:
         unless_it_fails(lambda: weakref.finalize(iterator, self._forget_a_peek, dataset_id, before))
 
     def draw_on(self, loader_pass: Pass) -> None:
+        self._draws[loader_pass] += 1
         if loader_pass not in self._drawn_on:
             self._drawn_on[loader_pass] = loader_pass.delivered
             if loader_pass.dataset_id not in self.begun:
                 self.older[loader_pass] = loader_pass.delivered
+
+    @property
+    def has_made_a_whole_pass(self) -> bool:
+        """From the first batch to past the last, with an iterator that was made before the block."""
+        return any(not before and 1 < each.delivered < self._draws[each] for each, before in self.older.items())
 
     def _delivered(self, dataset_id: int) -> int:
         return sum(each.delivered - before for each, before in self._drawn_on.items() if each.dataset_id == dataset_id)
@@ -76,8 +85,13 @@ def _begin(make_iterator: Callable[[], Any], loader: Any, args: Any, kwargs: Any
     return iterator
 
 
-def has_ended_a_generator(left_by_the_error: Sequence[FrameType]) -> bool:
-    """One that the code around the block holds, and so will ask for its next batch."""
-    codes = {frame.f_code for frame in left_by_the_error if frame.f_code.co_flags & inspect.CO_GENERATOR}
-    held = (found.value for some in objects.reach(stack.frames() if codes else ()) for found in some)
-    return any(type(value) is GeneratorType and value.gi_frame is None and value.gi_code in codes for value in held)
+def has_ended_a_generator(error: BaseException) -> bool:
+    """Other than an expression that its own line uses up. Any other may be the one that gives the loop its batches."""
+    steps = [step for link in notes.causes_of(error) for step in walk_tb(link.__traceback__)]
+    for (caller, line), (frame, _) in zip(steps, steps[1:]):
+        code = frame.f_code
+        if code.co_flags & inspect.CO_GENERATOR and not stack.is_plumbing(code.co_filename):
+            is_inline = code.co_firstlineno >= line and any(code is known for known in caller.f_code.co_consts)
+            if not (is_inline or caller.f_globals.get("__name__") == "contextlib"):
+                return True
+    return False

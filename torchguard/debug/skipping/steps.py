@@ -19,7 +19,7 @@ from torch.nn import Parameter
 
 from ...runtime import graphs, internals, stack
 from ...runtime.installed import BUILD
-from ...runtime.internals.storages import WeakView
+from ...runtime.internals.storages import WeakView, key_of, storage_of
 from ...runtime.patching import Patches
 from ...runtime.tensors import holds_its_data, tensors_in
 from ...state.faults import absorb
@@ -42,7 +42,8 @@ def _state_of(gradient: Tensor | None) -> tuple[int, int | None] | None:
 
 
 class Step:
-    def __init__(self) -> None:
+    def __init__(self, statistics: dict[int, WeakView]) -> None:
+        self._statistics = statistics
         self.has_stepped = False
         self.doubt: str | None = None  # why it is not known what to clear
         self._leaves: dict[int, _Leaf] = {}  # by id
@@ -55,6 +56,15 @@ class Step:
                 version = internals.tensors.version_of(leaf) if isinstance(leaf, Parameter) else None
                 self._leaves[id(leaf)] = _Leaf(version, _state_of(leaf.grad))
             self._leaves[id(leaf)].is_added_to |= accumulates
+
+    def note_statistics(self, nodes: Iterable[Any]) -> None:
+        """So that later steps know them, even where no variable leads to their model."""
+        for node in (node for node in nodes if "BatchNorm" in type(node).__name__):
+            for name, tensor in internals.autograd.saved_tensors(node):
+                if name.startswith("running_") and holds_its_data(tensor):
+                    self._statistics[key_of(storage_of(tensor))] = WeakView(tensor)
+        for key in [key for key, view in self._statistics.items() if not view.is_alive]:
+            del self._statistics[key]
 
     def after_backward(self, leaves: Sequence[Tensor], is_complete: bool) -> None:
         for leaf in leaves:
@@ -153,8 +163,12 @@ class Watcher:
         roots, inputs, accumulates = internals.autograd.arguments_of_backward(args, kwargs)
         leaves: list[Tensor] = []
         with _watching(steps):
-            leaves = _leaves_of(roots, inputs, accumulates)
+            # A root may be a GradientEdge.
+            starts = [getattr(root, "node", None) or root.grad_fn for root in roots] if accumulates else []
+            nodes = list(graphs.nodes_from(starts, math.inf))
+            leaves = _leaves_of(roots, nodes, inputs, accumulates)
             for step in steps:
+                step.note_statistics(nodes)
                 step.before_backward(leaves, accumulates)
         self._in_backward.append(steps)
         is_complete = False
@@ -196,9 +210,9 @@ def _watching(steps: Sequence[Step]) -> Iterator[None]:
             step.doubt = "its backward pass could not be watched"
 
 
-def _leaves_of(roots: Any, inputs: Any, accumulates: bool) -> list[Tensor]:
+def _leaves_of(roots: Any, nodes: Sequence[Any], inputs: Any, accumulates: bool) -> list[Tensor]:
     given = list(tensors_in(inputs))
     if given or not accumulates:
         return [leaf for leaf in given if leaf.is_leaf and (accumulates or isinstance(leaf, Parameter))]
-    nodes = [getattr(root, "node", None) or root.grad_fn for root in roots]  # the first is that of a GradientEdge
-    return [*(root for root in tensors_in(roots) if root.is_leaf), *graphs.leaves_from(nodes, math.inf)]
+    reached = (node.variable for node in nodes if internals.autograd.is_a_leaf(node))
+    return [*(root for root in tensors_in(roots) if root.is_leaf), *reached]

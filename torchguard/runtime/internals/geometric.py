@@ -1,9 +1,11 @@
-"""How PyTorch Geometric stores a graph and a batch of graphs. Nothing here imports it, or calls its methods."""
+"""How PyTorch Geometric stores a graph and a batch of graphs. Nothing here imports it."""
 
 from __future__ import annotations
 
 import sys
 from typing import Any, Iterable
+
+import torch
 
 
 def _is_its(value: Any, module: str, name: str) -> bool:
@@ -32,6 +34,21 @@ def items_of(value: Any) -> Iterable[tuple[Any, Any]] | None:
     own = _attributes(value)
     fields = items_of(_store_of(value)) or ()
     return [*fields, *own.get("_node_store_dict", {}).items(), *own.get("_edge_store_dict", {}).items()]
+
+
+def is_loaded() -> bool:
+    return "torch_geometric" in sys.modules
+
+
+def points_outside_itself(graph: Any) -> bool:
+    """In a batch, such an index lands in the next graph and fails nothing. This calls the graph's own methods."""
+    for store in graph.stores:
+        for key, value in store.items():
+            if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_floating_point():
+                count = torch.as_tensor(graph.__inc__(key, value, store))  # what a batch adds for this graph
+                if count.any() and ((value >= count) | (value < 0)).any():
+                    return True
+    return False
 
 
 def slices_of(batch: Any, path: Iterable[Any]) -> Any:
