@@ -14,7 +14,7 @@ import torch.nn.functional as F
 import torchguard
 from torchguard import rules
 
-from .support import ROOT, output_of, python, refusal, since
+from .support import ROOT, ended_by, output_of, python, refusal, since
 
 
 def bad_batch():
@@ -107,6 +107,21 @@ def test_errors_that_the_second_release_pickled_open_whole():
     assert "dataset[3]" in str(bad_label) and "target[1] = 7" in bad_label.reproducer()
     assert type(not_finite) is torchguard.NonFiniteError and "the loss is NaN" in str(not_finite)
     assert vars(not_finite) == {"phase": "input", "op": None, "module": None, "samples": (2,)}
+
+
+def test_errors_that_version_0_4_pickled_open_whole():
+    with open(ROOT / "tests" / "released_errors_0_4.pickle", "rb") as file:
+        bad_id, not_finite = pickle.load(file)
+    assert isinstance(bad_id, IndexError) and (bad_id.value, bad_id.module, bad_id.samples) == (7, "0", (3,))
+    assert "dataset[3]" in str(bad_id) and "input[3] = 7" in bad_id.reproducer()
+    assert vars(not_finite) == {"phase": "parameter", "op": None, "module": "0", "samples": ()}
+
+
+def test_an_error_that_awaits_the_programs_end_pickles_without_its_dataset():
+    loader = torch.utils.data.DataLoader([0, 7], 2, collate_fn=lambda labels: torch.tensor(labels))
+    error = refusal(lambda: [torch.nn.functional.cross_entropy(torch.zeros(2, 3), labels) for labels in loader])
+    copy = pickle.loads(pickle.dumps(error))
+    assert str(copy) == str(error) and (ended_by(copy).samples, ended_by(error).samples) == ((), (1,))
 
 
 def test_enable_disable_and_uninstall():

@@ -54,7 +54,7 @@ witnesses: list[Witness] = []
 
 def listen() -> None:
     endings.listen(_Listener())
-    SAMPLES.on_postponing = lambda: exits.watch(_finish_at_exit)
+    SAMPLES.postponed.listen_for_the_end = lambda: exits.watch(_finish_at_exit)
 
 
 def stop_listening() -> None:

@@ -94,7 +94,7 @@ def test_on_each_device(device):
     assert scanned(model, device) == (21,) and model.running_mean.tolist() == [0] * 4
 
 
-@since(1, 10)
+@since(2, 4)
 def test_a_lazy_module_is_left_as_if_it_had_just_been_initialized():
     model = nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d())
     assert scanned(model) == (21,) and model[0].in_features == 4 and model[0].weight.std() > 0
@@ -192,6 +192,27 @@ def test_it_searches_no_heap_and_takes_its_wrappers_off(monkeypatch):
     assert scanned(nn.BatchNorm1d(4)) == (21,)
     monkeypatch.undo()
     assert (dict(vars(nn.Module)), torch.Tensor.data) == before
+
+
+@since(2, 4)
+def test_another_threads_compiled_model_stays_compiled(fresh_compiler):
+    class Net(nn.Linear):
+        def forward(self, x):
+            return super().forward(x)
+
+    runs, graphs = [], []
+    model = torch.compile(
+        Net(4, 3), backend=lambda graph, _: graphs.append(graph) or (lambda *args: runs.append(1) or graph(*args))
+    )
+
+    def step(batch):
+        thread = threading.Thread(target=model, args=[torch.ones(4)])
+        thread.start()
+        thread.join()
+
+    model(torch.ones(4))
+    scan(loader(), step)
+    assert (len(graphs), len(runs)) == (1, 6)
 
 
 @since(2, 4)

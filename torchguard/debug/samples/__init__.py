@@ -7,12 +7,9 @@ tensor came from, and `blame` reads the sample off its row. If the error ends th
 
 from __future__ import annotations
 
-import atexit
 import dataclasses
 import functools
-import sys
 import threading
-import weakref
 from contextvars import ContextVar
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Callable, Sequence
@@ -23,9 +20,8 @@ from torch.utils.data import DataLoader
 from ...explain import notes
 from ...explain.finding import Finding
 from ...explain.notes import SampleInfo
-from ...explain.text import Fact, compose
+from ...explain.text import Fact
 from ...runtime import device, internals, stack
-from ...runtime.exits import exits
 from ...runtime.internals.loaders import LoaderFacts
 from ...runtime.patching import Patches
 from ...state.faults import attempt
@@ -34,42 +30,16 @@ from ..instrument import Instrument
 from . import failed_fetches, loading
 from .memory import Batch, BatchMemory, Field, plain_copy
 from .passes import is_unwatched, pass_listener
+from .postponed import Postponements, note_for
 
 if TYPE_CHECKING:
-    from .failure import BadValues, Failure
+    from .failure import Failure
     from .outsized import Outsized
     from .reloading import Loads
 
 _TASK = "remembering a batch"
-_LOADED_AGAIN = "the batch's samples were loaded again, to find the one behind this error"
 
 findings: ContextVar[list[Finding] | None] = ContextVar("torchguard.findings", default=None)  # for `scan`
-
-
-class _Postponed:
-    """Loading samples again, which only its error holds. It is dropped when the thread goes on to another batch."""
-
-    def __init__(self, work: Callable[[], SampleInfo | None]) -> None:
-        self.work: Callable[[], SampleInfo | None] | None = work
-        self.thread = threading.get_ident()
-        self.refused_in_collation: tuple[BadValues, Any] | None = None  # with the indices, for a worker to send
-
-    def __call__(self) -> SampleInfo | None:
-        work, self.work = self.work, None
-        return work() if work else None
-
-    def __del__(self) -> None:
-        """No hook sees a `raise SystemExit`. But then the error that it was handling lives until no frame is left."""
-        if self.work and sys._getframe().f_back is None and not sys.is_finalizing():
-            is_main = threading.get_ident() == threading.main_thread().ident
-            if is_main and not exits.has_ended_the_program():
-                atexit.register(_print_what_is_found, self.work)
-
-
-def _print_what_is_found(load_again: Callable[[], SampleInfo | None]) -> None:
-    found = attempt(load_again)
-    if found is not None and found.samples:
-        print(notes.PREFIX + compose(_LOADED_AGAIN, found.facts), file=sys.stderr)
 
 
 class Samples(Instrument):
@@ -79,8 +49,7 @@ class Samples(Instrument):
         self._memory = BatchMemory()
         self._patches = Patches()
         self._lock = threading.Lock()
-        self._postponed: weakref.WeakSet[_Postponed] = weakref.WeakSet()
-        self.on_postponing: Callable[[], None] = lambda: None  # so that the end of the program is heard
+        self.postponed = Postponements()
 
     def start(self, settings: Policy) -> None:
         if self._patches:  # every block comes here, and a forked child must not inherit the lock held
@@ -119,7 +88,7 @@ class Samples(Instrument):
             found = known.load_again() if known is not None and known.load_again else None
             if known is not None and found is not None and found.facts[:1] != known.facts[:1]:
                 notes.attach(link, found)
-                return compose(_LOADED_AGAIN, found.facts)
+                return note_for(found)
         return None
 
     def holding(
@@ -170,7 +139,9 @@ class Samples(Instrument):
         found = outsized.among(used[-1], batches) if blame.only_the_batch(batches, used).is_sure_of_batch else None
         if found is None or (load := found.load_again) is None:
             return found
-        later = self._postpone(used[-1:], lambda loads, facts_of: (facts := facts_of(used[-1])) and load(loads, facts))
+        later = self.postponed.for_batches(
+            used[-1:], lambda loads, facts_of: (facts := facts_of(used[-1])) and load(loads, facts)
+        )
         return found._replace(info=SampleInfo(load_again=later))
 
     def _name(self, describe: Callable[[], Failure | None], frames: Sequence[FrameType]) -> SampleInfo:
@@ -188,7 +159,7 @@ class Samples(Instrument):
             facts, indices = fetch[0], plain_copy(fetch[1])
             if failure is None or indices is None or loading.being_loaded(frames[::-1], facts.dataset):
                 return SampleInfo()
-            later = self._postpone_for_collation(facts, failure.bad, indices)
+            later = self.postponed.for_collation(facts, failure.bad, indices)
             return dataclasses.replace(naming.in_words(blame.Blame(None), facts, indices), load_again=later)
 
     def _in_a_batch(self, failure: Failure | None, batches: list[Batch], frames: Sequence[FrameType]) -> SampleInfo:
@@ -213,40 +184,11 @@ class Samples(Instrument):
             proven = again.by_loading(loads, facts_of)
             return proven and naming.in_words(proven, facts_of(proven.batch) if proven.batch else None)
 
-        return dataclasses.replace(info, load_again=self._postpone(inquiry.suspects, load_again))
-
-    def _postpone(self, suspects: Sequence[Batch], work: Callable[[Loads, Any], SampleInfo | None]) -> _Postponed:
-        """`work` is given the means to load, and a function that gives the loader of a batch."""
-        passes = {batch.loader_pass for batch in suspects if batch.loader_pass.can_load_here()}
-        # A loader that is in no variable goes as the error leaves its loop, and takes its dataset with it.
-        held = {each: each.facts() for each in passes if each.loader() is None}
-
-        def facts_of(batch: Batch) -> LoaderFacts | None:
-            return (held.get(batch.loader_pass) or batch.loader_pass.facts()) if batch.loader_pass in passes else None
-
-        return self._keep(lambda: list(map(facts_of, suspects)), lambda loads: work(loads, facts_of))
-
-    def _postpone_for_collation(self, facts: LoaderFacts, bad: BadValues, indices: Any) -> _Postponed:
-        from . import inquiry, naming
-
-        later = self._keep(
-            lambda: [facts],
-            lambda loads: naming.in_words(inquiry.in_collation(bad, facts, indices, loads), facts, indices),
-        )
-        later.refused_in_collation = bad, indices
-        return later
-
-    def _keep(self, owners: Callable[[], Any], work: Callable[[Loads], SampleInfo | None]) -> _Postponed:
-        from .reloading import in_bounded_time
-
-        later = _Postponed(lambda: in_bounded_time(owners(), work))
-        self._postponed.add(later)
-        self.on_postponing()
-        return later
+        return dataclasses.replace(info, load_again=self.postponed.for_batches(inquiry.suspects, load_again))
 
     def _wrap_loaders(self) -> None:
         loaders, never_compiled = internals.loaders, internals.dynamo.never_compiled
-        receive_error = functools.partial(failed_fetches.receive_error, self._postpone_for_collation)
+        receive_error = functools.partial(failed_fetches.receive_error, self.postponed.for_collation)
         self._patches.wrap(DataLoader, "__iter__", never_compiled(self._begin))
         self._patches.wrap(loaders.ITERATOR, loaders.DRAW_INDICES, self._draw_indices)
         self._patches.wrap(loaders.ITERATOR, "__next__", never_compiled(self._deliver))
@@ -272,11 +214,7 @@ class Samples(Instrument):
     def _deliver(self, get_next: Callable[[], Any], iterator: Any, args: Any, kwargs: Any) -> Any:
         if is_unwatched.get():
             return get_next()
-        # While an error is being handled, as in a `finally` that validates, it may still end the program.
-        for later in list(self._postponed) if self._postponed and sys.exc_info()[1] is None else ():
-            if later.thread == threading.get_ident():
-                later.work = None
-                self._postponed.discard(later)
+        self.postponed.drop_this_threads()
         if (listener := pass_listener.get()) is not None:
             attempt(lambda: listener.draw_on(self._memory.pass_of(iterator)), _TASK)
         awaited = internals.loaders.number_awaited(iterator)
@@ -284,7 +222,7 @@ class Samples(Instrument):
             data = get_next()
         except Exception as error:
             if not isinstance(error, StopIteration):  # a batch that cannot be collated is explained at the end
-                self.on_postponing()
+                self.postponed.listen_for_the_end()
             raise
         attempt(lambda: self._memory.remember_batch(iterator, data, awaited), _TASK)
         return data

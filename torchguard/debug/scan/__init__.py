@@ -1,6 +1,6 @@
 """`scan`: one pass over a loader that finds every bad sample.
 
-A `feed` gives the batches that `draws` asks for. `trials` runs the step, and `changes` undoes what it wrote.
+A `feed` gives the batches that `draws` asks for. `trials` runs the step, and `watching` notes its `changes`.
 `narrowing` finds the samples behind a failure, and `result` puts the `tally` into words.
 """
 
@@ -14,7 +14,6 @@ import torch
 from ...explain import notes
 from ...runtime import randomness
 from ..samples.passes import unwatched
-from .changes import Changes
 from .draws import length_of
 from .feeds import Feed, Item, Lot
 from .narrowing import Narrower
@@ -23,6 +22,7 @@ from .progress import Progress
 from .result import Scan, result_of
 from .tally import Tally
 from .trials import Fault, Runner
+from .watching import undone_afterwards
 
 _BATCHES_THAT_SHOW_A_BUG = 5  # that all fail for no sample's fault, from the first on
 _NOTHING_PASSES = (
@@ -34,7 +34,7 @@ _NO_BATCH_PASSES = "scan stopped, because every batch raised this although its s
 
 def scan(loader: Any, step: Callable[[Any], Any], is_quick: bool, limit: int) -> Scan:
     """The caller has turned the guard on."""
-    with randomness.preserved(loader, step), unwatched(), Feed(loader) as feed, Changes() as changes:
+    with randomness.preserved(loader, step), unwatched(), Feed(loader) as feed, undone_afterwards() as changes:
         scanner = _Scanner(feed, Runner(feed, step, changes), is_quick, limit)
         try:
             with torch.no_grad():

@@ -18,6 +18,7 @@ from ..samples import findings
 from ..samples.parts import Part, parts_of
 from .changes import Changes
 from .feeds import Feed
+from .watching import recording
 
 _PARTICULARS = re.compile(r"""'[^']*'|"[^"]*"|\[[\d, ]*\]|\S*[\d/\\]\S*""")  # names, positions, numbers and paths
 _FROM_A_WORKER = re.compile(r"Caught (\w+) in DataLoader worker")
@@ -68,7 +69,7 @@ class Runner:
         token = findings.set(found)
         try:
             batch = self._feed.finished(batch)
-            with self._changes.recording():
+            with recording(self._changes):
                 returned = self._step(batch)
             self._require_finite(returned)
         except Exception as error:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from typing import Any, Callable
 
 import torch
@@ -32,16 +31,6 @@ def parameters_of(module: torch.nn.Module) -> Any:
 def children_of(module: torch.nn.Module) -> Any:
     """As `buffers_of`."""
     return module._modules
-
-
-def is_lazy(module: torch.nn.Module) -> bool:
-    return "_initialize_hook" in vars(module)
-
-
-def initialize(module: Any, args: Any, kwargs: Any) -> None:
-    """A lazy module, as its first call would."""
-    takes_keywords = "kwargs" in inspect.signature(module._infer_parameters).parameters
-    module._infer_parameters(module, args, *[kwargs] * takes_keywords)
 
 
 def registries_of(module: torch.nn.Module) -> list[Any]:
