@@ -42,7 +42,7 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror torchguard/hooks/front/source/*
+	$(BIN)/clang-format --dry-run --Werror torchguard/front/source/*
 
 docs: $(READY)
 	$(BIN)/python -m docs.generate

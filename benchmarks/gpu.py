@@ -16,8 +16,8 @@ from pathlib import Path
 
 import torch
 
-from torchguard.cli.build import build
-from torchguard.hooks.front import binary
+from torchguard.cli.build.command import build
+from torchguard.front import binary
 from torchguard.reroute import cdist
 
 from . import front

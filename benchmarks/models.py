@@ -1,6 +1,6 @@
 """Real models at real sizes. Each builder takes a `Scale`, and returns one step, written as a tuned loop would be.
 
-The batch comes from pinned memory without blocking and nothing reads the loss, which is the worst case for a wait.
+The batch comes from pinned memory without blocking and nothing reads the loss, which is the worst case for a sync.
 """
 
 from typing import NamedTuple

@@ -7,14 +7,10 @@ import pytest
 import torch
 
 import torchguard
-from torchguard import hooks
-from torchguard.checks.postmortem import postmortem
-from torchguard.checks.recorder import recorder
-from torchguard.explain import rerouting
-from torchguard.hooks.front import binary
-from torchguard.reroute import limit_rule, limits, recovery, table
-from torchguard.state import faults, log, policy
-from torchguard.state.flags import flags
+from torchguard import hooks, lifecycle
+from torchguard.front import binary
+from torchguard.reroute import known_bugs, rule, table
+from torchguard.state import internal_errors, policy
 
 from .support import ON_STAND_IN, RELEASE, WITH_FRONT
 
@@ -49,13 +45,8 @@ def fresh_guard(request):
     torch.manual_seed(0)
     yield
     torchguard.uninstall()
-    own_faults = sorted(faults.seen)
-    for memory in (rerouting._warned, recovery._failed, log._told, faults.seen):
-        memory.clear()
-    for store in (*recorder.rings.values(), *recorder.graph_stores.values()):
-        store._segments, store._retired = [[] for _ in store._segments], []
-    postmortem.__init__()
-    flags.__init__()
+    guards_own_errors = sorted(internal_errors.seen)
+    lifecycle.reset()
     if ON_STAND_IN:
         from .drygpu import controls
 
@@ -65,14 +56,14 @@ def fresh_guard(request):
             gc.collect()  # `pytest.raises(...) as caught` ties a test's tensors into a cycle
         torch.cuda.empty_cache()
     assert not policy.blocks.get()
-    assert not own_faults, "torchguard's own code failed; the log has the traceback"
+    assert not guards_own_errors, "torchguard's own code failed; the log has the traceback"
 
 
 @pytest.fixture
-def own_faults():
+def guards_own_errors():
     """For a test that causes a fault on purpose: the tasks that failed."""
-    yield faults.seen
-    faults.seen.clear()
+    yield internal_errors.seen
+    internal_errors.seen.clear()
 
 
 @pytest.fixture
@@ -117,16 +108,16 @@ def check_first(monkeypatch):
 
 
 @pytest.fixture
-def small_limit(monkeypatch):
+def small_threshold(monkeypatch):
     """Replace the known-bad table by one limit, so that fallbacks run on tensors small enough to compare."""
 
     def impose(name, measure, most, **fields):
-        limit = dataclasses.replace(
-            next(row for row in table.LIMITS if row.rule == name or name == "cholesky"),
+        bug = dataclasses.replace(
+            next(row for row in table.KNOWN_BUGS if row.rule == name or name == "cholesky"),
             **{"rule": name, "measure": measure, "at": most + 1, "when": None, "forms": (), "backward": False},
-            **{"remedy": limits.Remedy.SPLIT, "established": limits.ALWAYS, "fails_with": None},
+            **{"fallback": known_bugs.Fallback.SPLIT, "established": known_bugs.ALWAYS, "fails_with": None},
         )
-        monkeypatch.setattr(limit_rule, "rows_for_this_torch", lambda: [dataclasses.replace(limit, **fields)])
+        monkeypatch.setattr(rule, "rows_for_this_torch", lambda: [dataclasses.replace(bug, **fields)])
 
     return impose
 

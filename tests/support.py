@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import torchguard
-from torchguard import aftermath
+from torchguard import failures
 from torchguard.runtime.installed import BUILD
 
 from . import drygpu
@@ -81,7 +81,7 @@ def refusal(function, *args, **kwargs):
 
 def ended_by(error):
     """The error, after all that happens when it ends the program."""
-    aftermath.load_again(error)
+    failures.load_again(error)
     return error
 
 

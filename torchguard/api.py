@@ -15,8 +15,8 @@ from .state.policy import FiniteLevel, Policy
 from .state.report import Report
 
 if TYPE_CHECKING:
-    from .debug.scan.result import Scan
-    from .debug.skipping import Skipping
+    from .scanning.result import Scan
+    from .skips.block import Skipping
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -53,15 +53,15 @@ def disable() -> None:
     previous, policy.default = policy.default, None
     if previous is not None:
         _lifecycle().stop(previous)
-    if _Loaded.lifecycle is not None:
-        _Loaded.lifecycle.release()
+    if _Imported.lifecycle is not None:
+        _Imported.lifecycle.release()
 
 
 def uninstall() -> None:
     """Disable, and remove the hooks. Call it only while no other thread runs torch."""
     disable()
-    if _Loaded.lifecycle is not None:
-        _Loaded.lifecycle.remove()
+    if _Imported.lifecycle is not None:
+        _Imported.lifecycle.remove()
 
 
 @_with_flags_as_defaults
@@ -78,14 +78,14 @@ def guard(
     strict, skip, wait, finite: as for `enable`.
     locate: probe the GPU after every call and line, and raise KernelError where a kernel fails. Slow.
     """
-    if _is_in_whole_graph():
-        return _whole_graph().guard()  # type: ignore[no-any-return]
+    if _is_in_fullgraph():
+        return _fullgraph().guard()  # type: ignore[no-any-return]
     return _Guard(dataclasses.replace(_settings(strict, skip, wait, finite), locate=_flag("locate", locate)))
 
 
 def paused() -> Scope[None]:
     """Turn checks and fallbacks off for this thread or task, as a `with` block or a decorator."""
-    return _whole_graph().paused() if _is_in_whole_graph() else _Pause()
+    return _fullgraph().paused() if _is_in_fullgraph() else _Pause()
 
 
 def skipping(limit: int = 10) -> Skipping:
@@ -95,10 +95,10 @@ def skipping(limit: int = 10) -> Skipping:
     """
     _require_whole_number("limit", limit, least=0)
     _import_torch()
-    from .debug.skipping import Skipping
+    _lifecycle()
+    from . import skips
 
-    _lifecycle().watch_loaders()  # now, so that it sees the first batch
-    return Skipping(limit, _guard_as_around)
+    return skips.feature.new_block(limit, _guard_as_around)
 
 
 def scan(loader: Any, step: Callable[[Any], Any], *, quick: bool = False, limit: int = 1000) -> Scan:
@@ -113,7 +113,7 @@ def scan(loader: Any, step: Callable[[Any], Any], *, quick: bool = False, limit:
     _require_whole_number("limit", limit, least=1)
     around, is_quick = policy.enclosing(), _flag("quick", quick)
     with guard(strict=around.strict, skip=around.skip, locate=False, wait=True, finite=None):
-        from .debug import scan as scanning
+        from . import scanning
 
         return scanning.scan(loader, step, is_quick, limit)
 
@@ -124,11 +124,11 @@ def describe(tensor: Any) -> str:
     Under finite="op" it also says where a NaN or inf came from.
     """
     _import_torch()
-    from .debug import FINITE
-    from .explain import describe
+    from . import features
+    from .messages import describe
 
     with paused():
-        return describe.describe(tensor, FINITE.explain_tensor)
+        return describe.describe(tensor, features.explain_tensor)
 
 
 def check_indices(values: Any, size: int, *, ignore: int | None = None, name: str = "index") -> None:
@@ -136,8 +136,8 @@ def check_indices(values: Any, size: int, *, ignore: int | None = None, name: st
 
     With the guard off it does nothing. `name` is what the message calls the tensor.
     """
-    if _Loaded.lifecycle is not None:
-        _Loaded.lifecycle.check_indices(values, size, ignore, name)
+    if _Imported.lifecycle is not None:
+        _Imported.lifecycle.check_indices(values, size, ignore, name)
 
 
 class _Guard(Scope[Report]):
@@ -145,7 +145,7 @@ class _Guard(Scope[Report]):
         self._settings, self._report = settings, Report()
 
     def _for_this_call(self) -> ContextManager[Any]:
-        return _whole_graph().guard() if _is_in_whole_graph() else self
+        return _fullgraph().guard() if _is_in_fullgraph() else self
 
     def _open(self) -> tuple[Policy, Report]:
         reports = tuple(dict.fromkeys((self._report, *policy.enclosing().reports, *flags.reports)))
@@ -167,31 +167,31 @@ def _guard_as_around() -> Scope[Report]:
 
 class _Pause(Scope[None]):
     def _for_this_call(self) -> ContextManager[Any]:
-        return _whole_graph().paused() if _is_in_whole_graph() else self
+        return _fullgraph().paused() if _is_in_fullgraph() else self
 
     def _open(self) -> tuple[None, None]:
         return None, None
 
 
-def _is_in_whole_graph() -> bool:
+def _is_in_fullgraph() -> bool:
     """Whether Dynamo is tracing this call, and may not break the graph to open a real block."""
-    return "torch" in sys.modules and _whole_graph().is_being_traced()
+    return "torch" in sys.modules and _fullgraph().is_being_traced()
 
 
-def _whole_graph() -> Any:
-    from .runtime import whole_graph
+def _fullgraph() -> Any:
+    from .runtime import fullgraph
 
-    return whole_graph
+    return fullgraph
 
 
-class _Loaded:
+class _Imported:
     lifecycle: Any = None  # until the guard is first turned on there is nothing to undo, and no need for torch
 
 
 def _lifecycle() -> Any:
     from . import lifecycle
 
-    _Loaded.lifecycle = lifecycle
+    _Imported.lifecycle = lifecycle
     return lifecycle
 
 

@@ -82,10 +82,10 @@ def test_another_thread_does_not_wait_during_a_capture(locate, stand_in):
     assert not any(report.unchecked for report in reports)
 
 
-def test_a_fallback_on_the_cpu_is_not_taken_in_a_capture(small_limit):
-    from torchguard.reroute.limits import NOWHERE, Remedy
+def test_a_fallback_on_the_cpu_is_not_taken_in_a_capture(small_threshold):
+    from torchguard.reroute.known_bugs import NOWHERE, Fallback
 
-    small_limit("adaptive_pool", "span", 8, remedy=Remedy.CPU, established=NOWHERE)
+    small_threshold("adaptive_pool", "span", 8, fallback=Fallback.CPU, established=NOWHERE)
     x = empty(1, 1, 12)
     with torchguard.guard() as report:
         F.adaptive_avg_pool1d(x, 3)

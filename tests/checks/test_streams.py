@@ -1,4 +1,4 @@
-"""Guarded calls on side streams and on a second device, where one wait does not finish all the work."""
+"""Guarded calls on side streams and on a second device, where one sync does not finish all the work."""
 
 import contextlib
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from torchguard.cli import diagnosis, doctor
-from torchguard.cli.architectures import code_for, has_code_for_amd
+from torchguard.cli.doctor import command, diagnosis
+from torchguard.cli.doctor.diagnosis import code_for, has_code_for_amd
 
 
 @pytest.mark.parametrize(
@@ -146,6 +146,6 @@ def test_amd_targets(processor, target, expected):
 )
 def test_doctor_mentions_what_is_not_covered_on_this_build(build, mentioned, left_out, monkeypatch):
     found = {**facts(cuda=None, driver=None, available=False), **build}
-    monkeypatch.setattr(doctor, "_examine", lambda _: doctor._Outcome([found], None, ""))
-    text = "\n".join(doctor._lines(doctor.examine(1)))
+    monkeypatch.setattr(command, "_examine", lambda _: command._Outcome([found], None, ""))
+    text = "\n".join(command._lines(command.examine(1)))
     assert mentioned in text and left_out not in text

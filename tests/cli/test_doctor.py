@@ -7,8 +7,9 @@ import sys
 
 import pytest
 
-from torchguard.cli import doctor, verification
-from torchguard.cli.verification import State, Trial
+from torchguard.cli.doctor import command as doctor
+from torchguard.cli.doctor import verification
+from torchguard.cli.doctor.verification import State, Trial
 
 from ..support import RELEASE, python, script, since
 
@@ -172,7 +173,7 @@ def test_rows_are_tried_in_processes_of_their_own(tmp_path, gpu_values, stand_in
     """
     code = """
         import dataclasses, json
-        from torchguard.cli.verification import verify
+        from torchguard.cli.doctor.verification import verify
         from torchguard.reroute.table import LIMITS
         if __name__ == "__main__":
             pool, right_here, huge = (next(row for row in LIMITS if row.rule == name) for name in NAMES)

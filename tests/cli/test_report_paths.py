@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import torchguard
-from torchguard.cli import report_file, tasks
+from torchguard.cli.run import report_file, tasks
 
 from ..support import ROOT, python, script, since
 

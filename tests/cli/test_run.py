@@ -165,7 +165,9 @@ def test_where_it_cannot_exec_ctrl_c_leaves_the_script_time_to_clean_up(tmp_path
         except KeyboardInterrupt:
             time.sleep(1); raise SystemExit(7)
     """
-    waiting = "import os, sys; from torchguard.cli import run; sys.exit(run.wait_for(sys.argv[1:], dict(os.environ)))"
+    waiting = (
+        "import os, sys, torchguard.cli.run.command as run; sys.exit(run.wait_for(sys.argv[1:], dict(os.environ)))"
+    )
     command = [sys.executable, "-c", waiting, sys.executable, script(tmp_path, code)]
 
     def own_console():
@@ -194,7 +196,7 @@ def test_the_report_file_of_each_rank(tmp_path):
     "then, status",
     [
         ("time.sleep(60)", -signal.SIGTERM),
-        ("ctypes.CDLL(None).pause(); ctypes.CDLL(None).sleep(60)", -signal.SIGTERM),  # as in a wait for the GPU
+        ("ctypes.CDLL(None).pause(); ctypes.CDLL(None).sleep(60)", -signal.SIGTERM),  # as in a sync for the GPU
         ("time.sleep(60)", 3),
     ],
 )

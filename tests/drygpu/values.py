@@ -9,7 +9,7 @@ import warnings
 
 import torch
 
-from . import graphs, twins
+from . import cpu_kernels, graphs
 from .controls import fail_assert
 
 LARGEST_COMPUTED = 1 << 26  # elements; larger tensors are launched for, but hold no values
@@ -152,12 +152,12 @@ class _Computation:
         inputs, self.inputs = self.inputs, None
         try:
             if not _small(self.outputs):
-                raise twins.NoTwin
-            result = twins.run(self.op, inputs)
-        except twins.NoTwin:
+                raise cpu_kernels.NoCpuKernel
+            result = cpu_kernels.run(self.op, inputs)
+        except cpu_kernels.NoCpuKernel:
             uncomputed[self.op.name()] += 1
             return None
-        except twins.FailedAssert:
+        except cpu_kernels.FailedAssert:
             if self.is_outermost:  # inner ops may be handed scratch tensors that hold no values
                 fail_assert(device, stream)
             return None
@@ -188,7 +188,7 @@ def _with_values(op, real):
         on_host = {name: (_as_launched if is_captured else _on_host)(value) for name, value in given.items()}
         if sized_by_values and kwargs.get("output_size") is None:
             # Its CUDA code would read a count that no kernel wrote. The upload waits, as that read does.
-            result = twins.call_cpu_kernel(op, on_host)
+            result = cpu_kernels.call_cpu_kernel(op, on_host)
             return torch.utils._pytree.tree_map(lambda tensor: tensor.cuda(device), result)
 
         written = [name for name in writable if name in given]

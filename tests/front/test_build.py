@@ -11,8 +11,9 @@ import pytest
 import torch
 
 import torchguard
-from torchguard.cli import build, examination
-from torchguard.hooks.front import binary
+from torchguard.cli.build import command as build
+from torchguard.cli.doctor import examination
+from torchguard.front import binary
 
 from ..support import ROOT, before, python, script, since
 from .sides import needs_front

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 
 import torchguard
 from torchguard import rules
-from torchguard.reroute import gate, limit_rule
-from torchguard.reroute.table import LIMITS
+from torchguard.reroute import handlers
+from torchguard.reroute import rule as fallback_rule
+from torchguard.reroute.table import KNOWN_BUGS
 
 from ..support import python_entries
 from .sides import guarded, needs_front
@@ -95,8 +96,8 @@ ARGUMENTS = {
 
 
 def measures_of(rule):
-    rows = (row for row in LIMITS if row.rule == rule.name and (not row.forms or rule.sizes.form in row.forms))
-    return sorted({row.measure for row in rows} & set(rule.sizes.ceilings))
+    rows = (row for row in KNOWN_BUGS if row.rule == rule.name and (not row.forms or rule.sizes.form in row.forms))
+    return sorted({row.measure for row in rows} & set(rule.sizes.upper_bounds))
 
 
 SCREENED = [
@@ -111,12 +112,12 @@ SCREENED = [
 def test_whatever_a_screen_passes_the_rule_passes_too(rule, measure, monkeypatch):
     packet, _, overload = rule.ops[0].partition(".")
     op, draw, asked = getattr(getattr(aten, packet), overload or "default"), random.Random(0).choice, []
-    monkeypatch.setattr(gate.Gate, "_is_ordinary", lambda self, *_: asked.append(self._rule) or True)
+    monkeypatch.setattr(handlers.FallbackHandler, "_is_ordinary", lambda self, *_: asked.append(self._rule) or True)
     monkeypatch.setattr(rules, "RULES", [rule])
-    monkeypatch.setattr(limit_rule.LimitRule, "is_needed", lambda self: True)
+    monkeypatch.setattr(fallback_rule.FallbackRule, "is_needed", lambda self: True)
 
-    def reaches_python(arguments, options, limit):
-        monkeypatch.setattr(limit_rule.LimitRule, "floors", {measure: limit})
+    def reaches_python(arguments, options, bug):
+        monkeypatch.setattr(fallback_rule.FallbackRule, "thresholds", {measure: bug})
         asked.clear()
         with guarded(True):
             op(*arguments, **options)

@@ -17,7 +17,7 @@ import torchguard
 from torchguard import rules
 from torchguard.checks import records
 from torchguard.checks.recorder import recorder
-from torchguard.explain import invalid_input
+from torchguard.messages import invalid_input
 
 from ..support import RELEASE, empty, python_entries, raises_plainly, settle
 from .sides import guarded, needs_front
@@ -105,7 +105,7 @@ def elements(draw):
 MAKERS = [labels, embedding, bag, subscript, along_a_dim, elements]
 each_maker = pytest.mark.parametrize("make", MAKERS)
 SEEDS = range(150)
-Outcome = collections.namedtuple("Outcome", "raised checks waits entries")
+Symptom = collections.namedtuple("Outcome", "raised checks waits entries")
 
 
 def outcomes(make, device, front, **settings):
@@ -120,7 +120,7 @@ def outcomes(make, device, front, **settings):
                 except (RuntimeError, IndexError, ValueError) as error:
                     raised, entries = (type(error), str(error)), None
             is_torchs = raised and not issubclass(raised[0], torchguard.GuardError)
-            found.append(Outcome(raised, report.checks, None if is_torchs else report.wait_sites, entries))
+            found.append(Symptom(raised, report.checks, None if is_torchs else report.wait_sites, entries))
     return found
 
 
@@ -139,7 +139,7 @@ def test_whatever_a_screen_passes_the_rule_passes_too(make, device, small_heap, 
 
 def test_each_rule_with_a_screen_is_drawn():
     drawn = {rule for make in MAKERS for outcome in outcomes(make, "cpu", True) for rule in outcome.checks}
-    assert drawn == {rule.name for rule in rules.RULES if getattr(rule, "screen", None)}
+    assert drawn == {rule.name for rule in rules.RULES if getattr(rule, "fast_path", None)}
 
 
 def in_words(slot):
@@ -168,8 +168,10 @@ def test_a_record_is_the_one_that_python_makes(make, stand_in, small_heap):
         assert len(actual) == len(expected), seed
         for ours, theirs in zip(actual, expected):
             if not theirs.record.packing.is_marked:  # which takes values that the stand-in does not compute
-                assert ours.record._replace(origin=None) == theirs.record._replace(origin=None), seed
-                assert ours.record.origin.calls == theirs.record.origin.calls and in_words(ours) == in_words(theirs)
+                assert ours.record._replace(call_site=None) == theirs.record._replace(call_site=None), seed
+                assert ours.record.call_site.calls == theirs.record.call_site.calls and in_words(ours) == in_words(
+                    theirs
+                )
                 bad += in_words(ours) is not None
     assert bad or (make is bag and RELEASE < (2, 11))
 

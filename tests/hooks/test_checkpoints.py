@@ -40,8 +40,8 @@ def test_the_forward_pass_decides(options, guarded_pass, checks):
 @since(2, 4)
 @pytest.mark.cuda
 @pytest.mark.parametrize("use_reentrant", [True, False])
-def test_a_fallback_is_taken_again_after_the_block(use_reentrant, small_limit):
-    small_limit("softmax", "elements", 20, backward=True)
+def test_a_fallback_is_taken_again_after_the_block(use_reentrant, small_threshold):
+    small_threshold("softmax", "elements", 20, backward=True)
     x = empty(4, 5, 3, requires_grad=True)
     with torchguard.guard() as report:
         y = checkpoint(lambda x: x.softmax(1), x, use_reentrant=use_reentrant)

@@ -230,9 +230,9 @@ def test_reduce_overhead_mode_on_the_cpu():
 @inductor
 @pytest.mark.cuda
 @pytest.mark.filterwarnings("ignore::torchguard.FallbackWarning")
-def test_tiles_and_recovery_from_compiled_code(gpu_values, stand_in, small_limit, monkeypatch):
+def test_tiles_and_recovery_from_compiled_code(gpu_values, stand_in, small_threshold, monkeypatch):
     """Inductor cannot target the stand-in. The next test shows that it calls the same ops as this backend."""
-    small_limit("cdist", "distances", 6)
+    small_threshold("cdist", "distances", 6)
     monkeypatch.setenv("DRYGPU_BROKEN", "getrf")
     a = torch.rand(20, 3, 3) + 3 * torch.eye(3)
     report = torchguard.enable()

@@ -17,7 +17,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from torchvision.transforms import v2
 
 import torchguard
-from torchguard.explain.notes import refusal_behind
+from torchguard.messages.notes import refusal_behind
 
 from ..project.test_docs import blocks
 from ..support import ROOT, ended_by, refusal, said_in

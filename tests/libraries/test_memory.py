@@ -10,7 +10,7 @@ import transformers
 from torch import nn
 from torch.utils.data import DataLoader
 
-from torchguard.explain import notes
+from torchguard.messages import notes
 
 from ..memory import scenes
 from ..memory.scenes import GIB, Workload, causes_in, guarded, note_of, room_for, rows_of

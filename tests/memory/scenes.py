@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import torchguard
-from torchguard.explain import notes
+from torchguard.messages import notes
 
 from ..support import ON_STAND_IN, ended_by
 

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch.utils.data import DataLoader
 
 import torchguard
-from torchguard.debug.memory import shortage
-from torchguard.explain import notes
+from torchguard.memory import allocator
+from torchguard.messages import notes
 
 from ..support import RELEASE, empty, python, script, since
 from .scenes import GIB, MIB, causes_in, guarded, note_of, room_for, rows_of
@@ -167,7 +167,7 @@ def test_the_figures_of_a_driver_that_tells_each_process_apart():
     def fail():
         raise torch.cuda.OutOfMemoryError(text)
 
-    assert shortage.shortage_behind(RuntimeError(text)).asked_for == 512 * MIB
+    assert allocator.shortage_behind(RuntimeError(text)).asked_for == 512 * MIB
     assert "Other processes hold 20.0 GiB of the card's 23.6 GiB" in note_of(fail)
 
 

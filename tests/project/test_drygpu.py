@@ -338,11 +338,11 @@ def test_only_the_capturing_stream_and_its_forks_capture():
 
     fork = torch.cuda.Stream()
     with capture():
-        origin = torch.cuda.current_stream()
-        assert captures(origin) and not captures(fork) and not captures(torch.cuda.default_stream())
-        fork.wait_stream(origin)
+        call_site = torch.cuda.current_stream()
+        assert captures(call_site) and not captures(fork) and not captures(torch.cuda.default_stream())
+        fork.wait_stream(call_site)
         assert captures(fork)
-    assert not captures(origin) and not captures(fork)
+    assert not captures(call_site) and not captures(fork)
 
 
 @since(2, 3)

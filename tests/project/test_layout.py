@@ -1,18 +1,23 @@
-"""What docs/development.md says of the source."""
+"""What docs/contributing.md says of the source."""
 
 import ast
 import functools
 import re
+import shutil
 
 import pytest
 
+import torchguard
+from torchguard import lifecycle
 from torchguard.runtime import internals
 
-from ..support import RELEASE, ROOT
+from ..support import RELEASE, ROOT, output_of
 
 PACKAGE = ROOT / "torchguard"
-LAYERS = """version errors index_errors frames state runtime explain debug checks aftermath reroute rules hooks
-lifecycle api cli __init__ __main__""".split()  # noqa: SIM905
+GUARD = """version errors index_errors frames state runtime introspect messages features checks failures reroute rules
+front hooks""".split()  # noqa: SIM905
+FEATURES = ["samples", "finite", "locate", "memory", "mismatch", "scanning", "skips"]
+LAYERS = [*GUARD, *FEATURES, "lifecycle", "api", "cli", "__init__", "__main__"]
 NOT_TORCHS = {"_replace", "_asdict", "_getframe"}  # the standard library's
 
 
@@ -32,13 +37,48 @@ def test_the_top_of_the_package_holds_only_the_layers():
     assert {path.with_suffix("").parts[0] for path, _ in nodes()} == set(LAYERS)
 
 
+def edges():
+    return {(path.with_suffix("").parts[0], name) for path, tree in nodes() for name in imports(path, tree)}
+
+
 def test_a_package_imports_only_from_those_above_it():
-    edges = {(path.with_suffix("").parts[0], name) for path, tree in nodes() for name in imports(path, tree)}
-    assert ("checks", "explain") in edges
-    assert not [(user, used) for user, used in edges if LAYERS.index(used) > LAYERS.index(user)]
+    assert ("checks", "messages") in edges()
+    assert not [(user, used) for user, used in edges() if LAYERS.index(used) > LAYERS.index(user)]
 
 
-def test_the_state_and_the_table_of_limits_need_no_torch():
+def test_a_feature_builds_on_no_other_but_samples():
+    assert {used for user, used in edges() if user in FEATURES and used in FEATURES and user != used} == {"samples"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(set(lifecycle.FEATURES) - {"samples"}))
+def test_deleting_a_feature_takes_its_folder_and_its_name_in_one_line(tmp_path, name):
+    copy = shutil.copytree(PACKAGE, tmp_path / "torchguard", ignore=shutil.ignore_patterns(name))
+    assert not (copy / name).exists()
+    wiring = copy / "lifecycle.py"
+    wiring.write_text(wiring.read_text().replace(f'"{name}", ', "").replace(f', "{name}"', ""))
+    program = """
+        import torch, torchguard
+        torchguard.enable()
+        try:
+            torch.nn.functional.cross_entropy(torch.zeros(2, 3), next(iter(torch.utils.data.DataLoader([0, 7], 2))))
+        except torchguard.InvalidInputError as error:
+            print(torchguard.__file__, error.samples)
+    """
+    assert output_of(program, cwd=tmp_path) == f"{copy / '__init__.py'} (1,)"
+
+
+def test_no_module_hides_a_public_name():
+    """Importing `torchguard.scan` would replace the function of that name."""
+    assert "scan" in torchguard.__all__ and not set(LAYERS) & set(torchguard.__all__)
+
+
+def test_no_two_classes_share_a_name():
+    names = [node.name.lstrip("_") for _, tree in nodes() for node in tree if isinstance(node, ast.ClassDef)]
+    assert {name for name in names if names.count(name) > 1} == {"InvalidInputError"}  # as stored pickles have it
+
+
+def test_the_state_and_the_table_of_known_bugs_need_no_torch():
     def needs_torch(tree):
         imports = (ast.dump(node) for node in tree if isinstance(node, (ast.Import, ast.ImportFrom)))
         return any("'torch" in names for names in imports)
@@ -46,7 +86,7 @@ def test_the_state_and_the_table_of_limits_need_no_torch():
     free = {str(path) for path, tree in nodes() if not needs_torch(tree)}
     assert {str(path) for path, _ in nodes() if path.parts[0] == "state"} | {
         "reroute/table.py",
-        "reroute/limits.py",
+        "reroute/known_bugs.py",
     } <= free
     assert "checks/ring.py" not in free
 
@@ -72,8 +112,8 @@ def test_private_torch_names_stay_in_one_package():
     "attribute, home",
     [
         ("f_locals", "frames.py"),
-        ("get_referents", "runtime/objects.py"),
-        ("get_objects", "runtime/heap.py"),
+        ("get_referents", "introspect/objects.py"),
+        ("get_objects", "introspect/heap.py"),
         ("next_functions", "runtime/internals/autograd.py"),
         ("named_modules", None),
     ],
@@ -103,8 +143,8 @@ def import_graph():
         graph[module] = set()
         for node in tree:
             if isinstance(node, ast.ImportFrom) and node.level:
-                origin = (*module[: len(module) - node.level], *(node.module.split(".") if node.module else ()))
-                graph[module] |= {module_at((*origin, alias.name)) or module_at(origin) for alias in node.names}
+                call_site = (*module[: len(module) - node.level], *(node.module.split(".") if node.module else ()))
+                graph[module] |= {module_at((*call_site, alias.name)) or module_at(call_site) for alias in node.names}
     return graph
 
 

@@ -11,7 +11,7 @@ from ..support import ROOT, script
 
 pytestmark = pytest.mark.slow
 
-FRONTS_SOURCE = "torchguard/hooks/front/source"
+FRONTS_SOURCE = "torchguard/front/source"
 PROGRAM = """
     import sys, torch, torchguard
     assert torchguard.__file__.startswith(sys.argv[1]), torchguard.__file__

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import torchguard
-from torchguard.reroute import limit_rule, table
+from torchguard.reroute import rule, table
 
 from ..support import ON_STAND_IN, assert_close, empty, fallback_warnings, refusal, since
 
@@ -18,8 +18,8 @@ def is_rerouted(monkeypatch):
     """Whether one row, whole and on any release, acts on a call."""
 
     def run(words, call):
-        (row,) = (row for row in table.LIMITS if words in f"{row.call}: {row.condition}")
-        monkeypatch.setattr(limit_rule, "rows_for_this_torch", lambda: [row])
+        (row,) = (row for row in table.KNOWN_BUGS if words in f"{row.call}: {row.condition}")
+        monkeypatch.setattr(rule, "rows_for_this_torch", lambda: [row])
         with torchguard.guard() as report:
             call()
         assert not report.unchecked

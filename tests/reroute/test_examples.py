@@ -5,8 +5,8 @@ import torch
 
 import torchguard
 from torchguard.reroute import examples
-from torchguard.reroute.limit_rule import rows_for_this_torch
-from torchguard.reroute.limits import Outcome, Remedy
+from torchguard.reroute.known_bugs import Fallback, Symptom
+from torchguard.reroute.rule import rows_for_this_torch
 
 from .. import support
 from ..support import ON_STAND_IN, RELEASE, fallback_warnings, settle
@@ -58,7 +58,7 @@ def test_a_shape_that_was_ordinary_is_measured_again_with_other_strides():
 
 @each_row
 def test_plain_torch_fails_where_its_host_code_can_show_it(row):
-    if row.outcome not in (Outcome.REFUSED, Outcome.ERROR) or not row.is_certain:
+    if row.symptom not in (Symptom.REFUSED, Symptom.ERROR) or not row.is_certain:
         pytest.skip("not established for this torch, or only a real kernel fails")
     with support.raises_plainly():
         run(row, row.example.beyond)
@@ -70,7 +70,7 @@ def test_plain_torch_fails_where_its_host_code_can_show_it(row):
 
 @each_row
 def test_a_remedy_peaks_below_twice_the_whole_call(row, stand_in):
-    if row.remedy is Remedy.CPU or row.outcome is Outcome.NO_MEMORY or "mask" in row.condition:
+    if row.fallback is Fallback.CPU or row.symptom is Symptom.NO_MEMORY or "mask" in row.condition:
         pytest.skip("there is no whole call to compare with")
     within, beyond = row.example.within, row.example.beyond
     with fallback_warnings(), torchguard.guard(skip=UNWRITTEN):

@@ -215,8 +215,8 @@ def test_language_model_logits_are_split(stand_in):
 
 @since(2, 1)
 @pytest.mark.parametrize("gradients", [False, True])
-def test_split_attention_keeps_the_layout_that_callers_view(gradients, small_limit):
-    small_limit("attention", "planes", 3)
+def test_split_attention_keeps_the_layout_that_callers_view(gradients, small_threshold):
+    small_threshold("attention", "planes", 3)
     query = leaf(7, 8, 2, 8, dtype=torch.half).transpose(1, 2)
     whole = F.scaled_dot_product_attention(query, query, query)
     with torchguard.guard() as report, torch.set_grad_enabled(gradients):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import torchguard
-from torchguard.reroute.detour import Detour
+from torchguard.reroute.fallback_call import FallbackCall
 from torchguard.runtime import internals
 
 from ..support import RELEASE, assert_close, before, fallback_warnings, output_of, raises_plainly, settle, since
@@ -162,8 +162,8 @@ def test_a_handle_that_cannot_be_created(stand_in):
 
 
 def test_a_failed_configuration_is_not_tried_again(matrices, break_, monkeypatch):
-    attempts, attempt = [], Detour.on_gpu
-    monkeypatch.setattr(Detour, "on_gpu", lambda each: attempts.append(len(each.args[0])) or attempt(each))
+    attempts, attempt = [], FallbackCall.on_gpu
+    monkeypatch.setattr(FallbackCall, "on_gpu", lambda each: attempts.append(len(each.args[0])) or attempt(each))
     break_("getrf")
     with fallback_warnings() as warned, torchguard.guard() as report:
         for count in (100, 100, 50, 100):
@@ -193,14 +193,14 @@ def test_an_earlier_kernels_error_is_not_swallowed(broken, matrices, break_, sta
 
 
 def test_a_context_that_dies_during_the_call_is_not_retried(matrices, stand_in, monkeypatch):
-    attempt = Detour.on_gpu
+    attempt = FallbackCall.on_gpu
 
     def assert_arrives_late(request):
         stand_in.state.poisoned = 1
         return attempt(request)
 
     on_gpu = matrices.cuda()
-    monkeypatch.setattr(Detour, "on_gpu", assert_arrives_late)
+    monkeypatch.setattr(FallbackCall, "on_gpu", assert_arrives_late)
     with torchguard.guard() as report, pytest.raises(torchguard.KernelError, match="must be restarted"):
         torch.inverse(on_gpu)
     assert not report.fallbacks

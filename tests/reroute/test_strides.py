@@ -10,7 +10,7 @@ import torchguard
 from torchguard.runtime.tensors import tensors_in
 
 from ..support import RELEASE, since
-from .test_remedies import ROWS
+from .test_fallbacks import ROWS
 
 pytestmark = [pytest.mark.cuda, since(2, 4), pytest.mark.filterwarnings("ignore")]
 

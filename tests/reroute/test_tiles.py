@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchguard.reroute.tiles import plan, tiles
+from torchguard.reroute.split import plan, tiles
 from torchguard.runtime.tensors import broadcast
 
 from ..support import seeded

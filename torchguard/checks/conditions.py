@@ -8,9 +8,9 @@ from typing import Callable, NamedTuple
 
 import torch
 
-from ..explain.finding import Requirement
-from ..explain.invocation import Invocation
-from ..explain.kinds import Kind
+from ..messages.finding import Requirement
+from ..messages.invocation import Invocation
+from ..messages.kinds import Kind
 from ..runtime.tensors import widened
 
 ABOVE_ZERO = sys.float_info.min  # as a `low`

@@ -6,62 +6,64 @@ from typing import Sequence
 
 import torch
 
-from .. import debug
-from ..explain import modules, spelling
-from ..explain.finding import Finding, Requirement, Survey
-from ..explain.kinds import Kind
-from ..runtime.origin import Origin
-from ..runtime.tensors import Outline, ravel, unravel
-from ..state.faults import attempt
-from .request import Check
+from .. import features
+from ..introspect import modules
+from ..messages import invocation
+from ..messages.finding import FEW, Finding, Requirement, ValueStats
+from ..messages.kinds import Kind
+from ..runtime.call_sites import CallSite
+from ..runtime.tensors import TensorMeta, compact, ravel, unravel, widened
+from ..state.internal_errors import attempt
+from .conditions import Condition
+from .guarded_call import Check
 
 
 def assemble(
     op_path: str,
     requirement: Requirement,
-    survey: Survey | None,
+    stats: ValueStats | None,
     *,
     shape: torch.Size,
     passed_shape: Sequence[int],
-    described: Outline,
+    described: TensorMeta,
     has_subject: bool,
-    origin: Origin,
+    call_site: CallSite,
     values: torch.Tensor | None,
 ) -> Finding:
     """The one way to a finding, for a live call and for a record. `shape` is that in which the op saw the values."""
     has_classes_second = requirement.kind is Kind.LABEL and requirement.dim is None
     if has_classes_second and described.dim() == len(shape) + 1 > 2 and passed_shape:
         logits_as_passed = (*described.shape[:2], *passed_shape[1:])
-        described = Outline(logits_as_passed, described.dtype, described.device)
+        described = TensorMeta(logits_as_passed, described.dtype, described.device)
     finding = Finding(
-        op=attempt(lambda: spelling.op_name(op_path, origin)) or op_path,
+        op=attempt(lambda: invocation.op_name(op_path, call_site)) or op_path,
         requirement=requirement,
-        survey=survey,
-        position=unravel(ravel(survey.position, shape), passed_shape) if survey else (),
+        stats=stats,
+        position=unravel(ravel(stats.position, shape), passed_shape) if stats else (),
         shape=tuple(passed_shape),
         tensor=described,
         has_subject=has_subject,
-        origin=origin,
-        module=attempt(lambda: modules.module_of(origin)),
+        call_site=call_site,
+        module=attempt(lambda: modules.module_of(call_site)),
     )
-    if survey is not None:
-        debug.explain_finding(finding, values)
+    if stats is not None:
+        features.explain_finding(finding, values)
     return finding
 
 
-def of_live_call(check: Check, survey: Survey | None, origin: Origin) -> Finding:
-    request, condition = check
+def of_live_call(check: Check, stats: ValueStats | None, call_site: CallSite) -> Finding:
+    call, condition = check
     values, subject = condition.values, condition.subject
-    passed_shape = attempt(lambda: request.passed_shape(condition, has_failed=True))
+    passed_shape = attempt(lambda: call.passed_shape(condition, has_failed=True))
     finding = assemble(
-        request.op_path,
+        call.op_path,
         condition.requirement,
-        survey,
+        stats,
         shape=values.shape,
         passed_shape=values.shape if passed_shape is None else passed_shape,
-        described=Outline.of(condition.described),
+        described=TensorMeta.of(condition.described),
         has_subject=subject is not None,
-        origin=origin,
+        call_site=call_site,
         values=values,
     )
     if isinstance(subject, torch.Tensor) and attempt(lambda: finding.concerns_labels):
@@ -70,3 +72,51 @@ def of_live_call(check: Check, survey: Survey | None, origin: Origin) -> Finding
         if finding.layer is None and condition.kind is Kind.INDEX:
             finding.layer = attempt(lambda: modules.last_layer_of_width(classes))
     return finding
+
+
+CHUNK = 1 << 20
+_RUN_UP = 16
+
+
+def value_stats(condition: Condition) -> ValueStats:
+    """An exact count, on the CPU and a chunk at a time."""
+    values = condition.values.detach()
+    if condition.marked is None:
+        values = compact(values)
+    flat = values.reshape(-1)
+    marked = None if condition.marked is None else condition.marked.reshape(-1)
+    stats, count = ValueStats(), 0
+    for start in range(0, len(flat), CHUNK):
+        chunk = widened(flat[start : start + CHUNK].cpu())
+        is_bad = condition.is_bad(chunk) if marked is None else marked[start : start + CHUNK].cpu()
+        if not count and is_bad.any():
+            first = int(torch.nonzero(is_bad, as_tuple=True)[0][0])
+            stats.value, stats.position = chunk[first].item(), unravel(start + first, values.shape)
+            stats.run_up = chunk[max(0, first - min((_RUN_UP, *stats.position[-1:]))) : first + 1].tolist()
+        bad, valid = chunk[is_bad], chunk[~is_bad]
+        count += len(bad)
+        _add_bad(stats, bad)
+        _add_valid(stats, valid if condition.ignore is None else valid[valid != condition.ignore])
+    copies = condition.values.numel() // len(flat)
+    stats.ignored = (len(flat) - count - stats.valid) * copies
+    stats.count, stats.valid, stats.not_finite = count * copies, stats.valid * copies, stats.not_finite * copies
+    return stats
+
+
+def _add_bad(stats: ValueStats, bad: torch.Tensor) -> None:
+    if bad.is_floating_point():
+        finite = bad[torch.isfinite(bad)]
+        stats.not_finite += len(bad) - len(finite)
+        bad = finite
+    if len(bad):
+        least, most = bad.min().item(), bad.max().item()
+        stats.least, stats.most = min(stats.least, least), max(stats.most, most)
+        if len(stats.distinct) <= FEW:
+            stats.distinct.update([least] if least == most else bad.unique()[: FEW + 1].tolist())
+
+
+def _add_valid(stats: ValueStats, valid: torch.Tensor) -> None:
+    if len(valid):
+        stats.valid += len(valid)
+        stats.least_valid = min(stats.least_valid, valid.min().item())
+        stats.most_valid = max(stats.most_valid, valid.max().item())

@@ -8,13 +8,13 @@ from ..runtime import device, stack
 from ..runtime.calls import Args, Call, Handler, Options, current_policy
 from ..runtime.internals.autograd import is_in_backward
 from ..state import policy
-from ..state.faults import is_interruption
+from ..state.internal_errors import is_interruption
 from ..state.policy import Policy
 from .enforcing import enforce
+from .guarded_call import GuardedCall
 from .postmortem import postmortem
-from .request import Request
 from .ring import Slot, withdraw
-from .value_rule import ValueRule
+from .rule import ValueRule
 
 
 def handler_for(rule: ValueRule, call: Call) -> Handler:
@@ -36,7 +36,7 @@ def enforce_on(rule: ValueRule, op_path: str, args: Args, kwargs: Options) -> No
     active = current_policy()
     if active is not None and rule.name not in active.skip:
         active.count_check(rule.name)
-        policy.run_paused(active, enforce, active, [Request(rule, op_path, args, kwargs)])
+        policy.run_paused(active, enforce, active, [GuardedCall(rule, op_path, args, kwargs)])
 
 
 def _check_then_run(active: Policy, rule: ValueRule, call: Call, args: Args, kwargs: Options) -> Any:
@@ -44,7 +44,7 @@ def _check_then_run(active: Policy, rule: ValueRule, call: Call, args: Args, kwa
     if rule.name in active.skip or (is_in_backward() and stack.is_called_by_the_engine()):
         return call(*args, **kwargs)
     active.count_check(rule.name)
-    slots = enforce(active, [Request(rule, call.op_path, args, kwargs)])
+    slots = enforce(active, [GuardedCall(rule, call.op_path, args, kwargs)])
     try:
         return call(*args, **kwargs)
     except Exception as error:
@@ -69,5 +69,5 @@ def _run_then_explain(active: Policy, rule: ValueRule, call: Call, args: Args, k
     except (IndexError, RuntimeError, UnicodeDecodeError) as error:
         if not is_interruption(error):
             is_garbled = isinstance(error, UnicodeDecodeError)  # torch printed a uint8 label as a character
-            enforce(active, [Request(rule, call.op_path, args, kwargs)], None if is_garbled else error)
+            enforce(active, [GuardedCall(rule, call.op_path, args, kwargs)], None if is_garbled else error)
         raise

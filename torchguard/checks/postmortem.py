@@ -8,12 +8,12 @@ from typing import Iterable
 import torch
 
 from ..errors import KernelError
-from ..explain import kernel_errors, notes
-from ..explain.finding import Finding
+from ..messages import kernel_errors, notes
+from ..messages.finding import Finding
 from ..runtime import device, internals
-from ..runtime.endings import endings
+from ..runtime.excepthooks import excepthooks
 from ..state import policy
-from ..state.faults import attempt, unless_it_fails
+from ..state.internal_errors import attempt, unless_it_fails
 from ..state.log import logger
 from . import records
 from .recorder import recorder
@@ -25,6 +25,9 @@ class Postmortem:
     """It keeps each explanation until someone is known to have seen it: the program may swallow any error."""
 
     def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
         self.is_armed = False
         self._of_lost_context: str | None = None
         self._of_silent_pass: str | None = None  # the first
@@ -35,9 +38,9 @@ class Postmortem:
         """Called before each record that nothing waits for. It stays armed, since a CUDA graph goes on recording."""
         if not self.is_armed:
             self.is_armed = True
-            from ..explain import invalid_input  # noqa: F401  an abort is no time to import
+            from ..messages import invalid_input  # noqa: F401  an abort is no time to import
 
-            endings.listen_to_the_end()
+            excepthooks.listen_to_the_end()
 
     def explain_error(self, error: BaseException) -> str | None:
         """None if nothing was recorded, or the context has survived, so that no assert has failed."""

@@ -8,13 +8,13 @@ from typing import Sequence
 
 import torch
 
-from ..explain.finding import Finding
+from ..messages.finding import Finding
 from ..runtime import device
+from ..runtime.call_sites import CallSite
 from ..runtime.installed import HAS_DISPATCHER_HOOKS
-from ..runtime.origin import Origin
-from ..state.faults import unless_it_fails
+from ..state.internal_errors import unless_it_fails
 from . import records
-from .request import Check
+from .guarded_call import Check
 from .ring import GraphStore, Ring, Slot
 
 
@@ -59,17 +59,17 @@ class Recorder:
         if HAS_DISPATCHER_HOOKS and not device.is_capturing():
             unless_it_fails(allocate)  # the graph's calls are then counted as unchecked
 
-    def record(self, check: Check, origin: Origin, is_captured: bool) -> Slot | None:
+    def record(self, check: Check, call_site: CallSite, is_captured: bool) -> Slot | None:
         """Queue the copy. None if there is no room for it."""
         index = check.condition.values.get_device()
         store = self.graph_stores.get(index) if is_captured else self.ring(index)
         if store is None:
             return None
-        record, to_copy = records.make(check, origin, must_be_small=store.is_short_of_room())
+        record, to_copy = records.make(check, call_site, must_be_small=store.is_short_of_room())
         return store.add(to_copy, record)
 
     def fetch(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """Small GPU tensors on the host, for one wait on each device: that for its last tensor."""
+        """Small GPU tensors on the host, for one sync on each device: that for its last tensor."""
         last_on_a_device = set({tensor.get_device(): at for at, tensor in enumerate(tensors)}.values())
         slots = [None if at in last_on_a_device else self._queue(tensor) for at, tensor in enumerate(tensors)]
         waited_for = [tensor.cpu() if slot is None else tensor for slot, tensor in zip(slots, tensors)]
@@ -78,6 +78,10 @@ class Recorder:
     def _queue(self, tensor: torch.Tensor) -> Slot | None:
         ring = self.ring(tensor.get_device())
         return None if ring is None else ring.add(tensor, None)
+
+    def forget_records(self) -> None:
+        for store in (*self.rings.values(), *self.graph_stores.values()):
+            store.forget()
 
     def forget_devices(self) -> None:
         self.rings.clear()

@@ -7,14 +7,14 @@ from typing import Iterable, NamedTuple
 
 import torch
 
-from ..explain.finding import Finding, Requirement, Survey
-from ..runtime.origin import Origin
-from ..runtime.tensors import Outline, Shape, compact, unravel, widened
+from ..messages.finding import Finding, Requirement, ValueStats
+from ..runtime.call_sites import CallSite
+from ..runtime.tensors import Shape, TensorMeta, compact, unravel, widened
 from . import findings
 from .conditions import Condition, decreases_in
-from .request import Check
+from .findings import value_stats
+from .guarded_call import Check
 from .ring import Slot
-from .survey import take_survey
 
 SMALL = 1 << 16  # elements; up to here, copying a tensor whole costs less than reducing it
 _INT32 = 2**31
@@ -40,27 +40,27 @@ class Record(NamedTuple):
     described_dtype: torch.dtype
     described_device: torch.device
     has_subject: bool
-    origin: Origin
+    call_site: CallSite
     packing: Packing
 
 
 _WHOLE = Packing(digested_shape=None, is_marked=False, never_read=())
 
 
-def make(check: Check, origin: Origin, must_be_small: bool) -> tuple[Record, torch.Tensor]:
+def make(check: Check, call_site: CallSite, must_be_small: bool) -> tuple[Record, torch.Tensor]:
     """The record, and the tensor whose copy belongs to it."""
-    request, condition = check
+    call, condition = check
     packing, to_copy = _pack(condition, must_be_small)
     record = Record(
-        op_path=request.op_path,
+        op_path=call.op_path,
         requirement=condition.requirement,
         shape=condition.values.shape,
-        passed_shape=request.passed_shape(condition),
+        passed_shape=call.passed_shape(condition),
         described_shape=condition.described.shape,
         described_dtype=condition.described.dtype,
         described_device=condition.described.device,
         has_subject=condition.subject is not None,
-        origin=origin,
+        call_site=call_site,
         packing=packing,
     )
     return record, to_copy
@@ -101,20 +101,20 @@ def finding_in(slot: Slot) -> Finding | None:
         return None
     if record.packing.digested_shape is None:
         condition = _condition_of_copy(record, slot.read())
-        values, survey = condition.values, take_survey(condition) if _is_violated(condition) else None
+        values, stats = condition.values, value_stats(condition) if _is_violated(condition) else None
     else:
-        values, survey = None, _survey_of_digest(record, slot.read())
-    if survey is None:
+        values, stats = None, _stats_of_digest(record, slot.read())
+    if stats is None:
         return None
     return findings.assemble(
         record.op_path,
         record.requirement,
-        survey,
+        stats,
         shape=torch.Size(record.shape),
         passed_shape=record.passed_shape,
-        described=Outline(record.described_shape, record.described_dtype, record.described_device),
+        described=TensorMeta(record.described_shape, record.described_dtype, record.described_device),
         has_subject=record.has_subject,
-        origin=record.origin,
+        call_site=record.call_site,
         values=values,
     )
 
@@ -138,7 +138,7 @@ def _is_violated(condition: Condition) -> bool:
     return bool((condition.is_bad(compact(condition.values)) if condition.marked is None else condition.marked).any())
 
 
-def _survey_of_digest(record: Record, digest: torch.Tensor) -> Survey | None:
+def _stats_of_digest(record: Record, digest: torch.Tensor) -> ValueStats | None:
     if record.packing.is_marked:
         value, at, is_marked, _ = digest.tolist()
         bad = [(value, at)] if is_marked else []
@@ -151,7 +151,7 @@ def _survey_of_digest(record: Record, digest: torch.Tensor) -> Survey | None:
         return None
     value, at = bad[0]
     finite = {value for value, _ in bad if math.isfinite(value)}
-    return Survey(
+    return ValueStats(
         value=value,
         position=unravel(int(at), record.packing.digested_shape or ()),
         count=None,

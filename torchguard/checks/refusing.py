@@ -5,17 +5,17 @@ from __future__ import annotations
 import functools
 
 from ..errors import InvalidInputError
-from ..explain import tracebacks
-from ..explain.invalid_input import invalid_input
-from ..explain.reproducer import bad_data_script
-from ..runtime import device, internals, origin
-from ..state import faults
+from ..messages import tracebacks
+from ..messages.invalid_input import invalid_input
+from ..messages.reproducer import bad_data_script
+from ..runtime import call_sites, device, internals
+from ..state import internal_errors
 from ..state.log import logger
 from ..state.policy import Policy
 from . import findings
-from .request import Check
+from .findings import value_stats
+from .guarded_call import Check
 from .ring import Slot, withdraw
-from .survey import take_survey
 
 
 def refuse_the_first(policy: Policy, found: list[Check], cpu_error: Exception | None, slots: list[Slot]) -> None:
@@ -23,7 +23,7 @@ def refuse_the_first(policy: Policy, found: list[Check], cpu_error: Exception | 
         refusal = _refusal(check, cpu_error)
         if refusal is not None:
             withdraw(slots)
-            policy.count_error(check.request.rule.name)
+            policy.count_error(check.call.rule.name)
             logger.info("%s", str(refusal))
             tracebacks.prepare_to_raise()
             try:
@@ -34,21 +34,21 @@ def refuse_the_first(policy: Policy, found: list[Check], cpu_error: Exception | 
 
 def _refusal(check: Check, cpu_error: Exception | None) -> InvalidInputError | None:
     """None if a full count finds the condition met."""
-    request, condition = check
+    call, condition = check
     with device.waits_allowed(), internals.modes.no_torch_function():
-        survey = faults.attempt(lambda: take_survey(condition))
-        if survey is not None and not survey.count:
+        stats = internal_errors.attempt(lambda: value_stats(condition))
+        if stats is not None and not stats.count:
             return None
-        finding = findings.of_live_call(check, survey, origin.capture_whole(request.traced))
+        finding = findings.of_live_call(check, stats, call_sites.capture_whole(call.traced))
         is_index_error = isinstance(cpu_error, IndexError) if cpu_error else condition.index_error
         if callable(is_index_error):
             is_index_error = bool(
-                faults.attempt(functools.partial(is_index_error, int(survey.value) if survey else -1))
+                internal_errors.attempt(functools.partial(is_index_error, int(stats.value) if stats else -1))
             )
         error = invalid_input(finding, is_index_error)
-        if survey is not None:
-            invocation = condition.shown_by or request.invocation()
-            error._script = faults.attempt(
-                lambda: bad_data_script(invocation, condition.kind, condition.culprit, survey)
+        if stats is not None:
+            invocation = condition.shown_by or call.invocation()
+            error._script = internal_errors.attempt(
+                lambda: bad_data_script(invocation, condition.kind, condition.culprit, stats)
             )
         return error

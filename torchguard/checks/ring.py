@@ -41,7 +41,7 @@ class Slot(NamedTuple):
         return elements[: math.prod(self.shape)].view(self.shape)
 
 
-class _Layout(NamedTuple):
+class _SlotLayout(NamedTuple):
     """How tensors of one shape and dtype lie in a store."""
 
     words: int
@@ -95,16 +95,19 @@ class Store:
     def slots(self) -> list[Slot]:
         return [slot for segment in self._segments[:] for slot in segment]
 
+    def forget(self) -> None:
+        self._segments, self._retired = [[] for _ in self._segments], []
+
     def is_short_of_room(self) -> bool:
         """If so, it should get only digests, of which it can take many more."""
         return False
 
-    def _lay_out(self, shape: torch.Size, dtype: torch.dtype) -> _Layout:
+    def _lay_out(self, shape: torch.Size, dtype: torch.dtype) -> _SlotLayout:
         like = torch.empty(shape, dtype=dtype, device="meta")
         with torch.inference_mode(False):
             cursor = torch.empty(0, dtype=dtype, device="cpu").set_(self.memory.untyped_storage())
         words = math.ceil(like.numel() * like.element_size() / WORD)
-        return _Layout(words, WORD // like.element_size(), like.stride(), cursor)
+        return _SlotLayout(words, WORD // like.element_size(), like.stride(), cursor)
 
     def _make_room(self) -> bool:
         return False

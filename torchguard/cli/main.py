@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import os
 import signal
 import sys
 from typing import Sequence
 
-from ..state.flags import RunOptions
 from ..version import __version__
-from . import report_file, run, tasks
-from .output import say
+from . import say
+from .run import command as run
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -56,62 +54,20 @@ def _seconds(text: str) -> float:
     return float(text)
 
 
-def _refuse(problem: str) -> int:
-    print(f"torchguard run: {problem}", file=sys.stderr)
-    return 2
-
-
-def _run(options: argparse.Namespace) -> int:
-    target = options.target[1:] if options.target[:1] == ["--"] else options.target
-    if not target:
-        return _refuse("give a script, a command, or -m and a module")
-    command = [sys.executable, "-m", *target] if options.is_module else run.command_for(target)
-    if command is None:
-        return _refuse(f"there is no script called {target[0]!r}, and no such command")
-    skip = [name.strip() for names in options.skip for name in names.split(",") if name.strip()]
-    if skip:
-        from .rule_list import check_names
-
-        try:
-            check_names(skip)
-        except ValueError as error:
-            return _refuse(str(error))
-    run_options = RunOptions(
-        strict=options.strict,
-        locate=options.locate,
-        wait=options.wait,
-        finite=options.finite,
-        skip=skip,
-        report=options.report,
-        report_file=None if options.report_file is None else os.path.abspath(options.report_file),
-        first_process=os.getpid(),
-        task=tasks.find(command),
-    )
-    try:
-        if run_options.report_file:
-            report_file.prepare(run_options.report_file, run_options.task)
-    except OSError as error:
-        return _refuse(f"cannot write the report to {options.report_file!r}: {error.strerror}")
-    try:
-        return run.run(command, run_options)
-    except OSError as error:
-        return _refuse(f"cannot start {target[0]!r}: {error.strerror}")
-
-
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     if options.command == "run":
-        return _run(options)
+        return run.main(options)
     if options.command == "rules":
-        from .rule_list import rule_list
+        from .rules import rule_list
 
         say(rule_list())
         return 0
     if options.command == "build":
-        from .build import build
+        from .build.command import build
 
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that it clears up
         return build()
-    from .doctor import doctor
+    from .doctor.command import doctor
 
     return doctor(as_json=options.json, timeout=options.timeout, verifies=options.verify)

@@ -13,7 +13,7 @@ from .. import rules
 from ..runtime import internals
 from ..runtime.calls import Rule
 from ..runtime.installed import HAS_DISPATCHER_HOOKS
-from ..state.faults import attempt
+from ..state.internal_errors import attempt
 from ..state.policy import Policy, enclosing
 from . import checkpoints, explicit, inductor
 from .explicit import libraries
@@ -43,7 +43,7 @@ def install(policy: Policy) -> None:
     if policy.skip in _served:
         return
     wakers = {module for rule in layer.active_rules() for module in rule.waits_for_import}
-    wakers |= {internals.inductor.MODULE, internals.checkpoint.MODULE, *libraries.MODULES}
+    wakers |= {internals.inductor.MODULE, internals.training.CHECKPOINT_MODULE, *libraries.MODULES}
     for module in wakers - _awaited:
         _awaited.add(module)
         wrapt.register_post_import_hook(functools.partial(_after_import, module), module)

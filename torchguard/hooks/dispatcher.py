@@ -13,15 +13,15 @@ from typing import Any, Callable, Sequence
 import torch
 
 from .. import rules
-from ..checks.value_rule import ValueRule
-from ..reroute import escapes
+from ..checks.rule import ValueRule
+from ..front import front
+from ..reroute.handlers import watcher_for
+from ..rules import handler_for
 from ..runtime import internals
 from ..runtime.calls import Args, Call, Handler, Options, Rule, make_call
 from ..runtime.tensors import PLAIN_TYPES, tensors_in
 from ..state import policy
-from . import functions, inductor, lookalike
-from .binding import handler_for
-from .front import front
+from . import functions, inductor, proxies
 
 Key = internals.dispatch.DispatchKey
 
@@ -66,7 +66,7 @@ def _register(kernel: Callable[..., Any], op: Any, rule: Rule, key: str) -> None
 
 
 def remove() -> None:
-    lookalike.restore()
+    proxies.restore()
     front.remove()
     while _libraries:
         internals.dispatch.unregister(_libraries.popitem()[1])
@@ -161,7 +161,7 @@ def _route_above_autograd(op: Any, rule: Rule, keys: Any) -> Handler:
     if not rule.checks_values and _without(below, Key.ADInplaceOrView, Key.Python).highestPriorityTypeId() == Key.CUDA:
         under_a_mode = _bind(op, rule, Key.CUDA, original, _autograd_kernel)
 
-    watch = escapes.watcher_for(rule, f"torch.ops.{op}", internals.dispatch.is_composite(op))
+    watch = watcher_for(rule, f"torch.ops.{op}", internals.dispatch.is_composite(op))
 
     def handle(args: Args, kwargs: Options) -> Any:
         if watch:

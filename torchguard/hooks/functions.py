@@ -11,7 +11,7 @@ from ..checks.handlers import enforce_on, handler_for
 from ..rules import assertions, sparse
 from ..runtime import internals, stack
 from ..runtime.calls import Args, Options, Rule, make_call
-from . import lookalike
+from . import proxies
 
 RULES = (sparse.coo, sparse.compressed, assertions.assert_async)
 
@@ -20,9 +20,9 @@ def install(wanted: Iterable[Rule]) -> None:
     if sparse.coo in wanted:
         for layout in ("coo", "csr", "csc", "bsr", "bsc", "compressed"):
             op_path = f"torch.sparse_{layout}_tensor"
-            lookalike.replace(op_path, functools.partial(_construct, op_path))
+            proxies.replace(op_path, functools.partial(_construct, op_path))
     if assertions.assert_async in wanted:
-        lookalike.replace(internals.cuda.ASSERT_ASYNC, _assert)
+        proxies.replace(internals.cuda.ASSERT_ASYNC, _assert)
 
 
 def _is_the_programs_call() -> bool:
@@ -39,14 +39,14 @@ def _construct(op_path: str, original: Callable[..., Any], args: Args, kwargs: O
     built = original(*args, **{**kwargs, "check_invariants": False}) if torch_checks else original(*args, **kwargs)
     if type(built) is torch.Tensor and not internals.modes.is_traced_or_transformed():
         parts = internals.tensors.parts_of_sparse(built.detach())
-        if lookalike.plain_device_type(parts, {}):
+        if proxies.plain_device_type(parts, {}):
             rule, options = (sparse.coo, {}) if built.is_sparse else (sparse.compressed, {"layout": built.layout})
             enforce_on(rule, op_path, (*parts, list(built.shape)), options)
     return original(*args, **kwargs) if torch_checks else built
 
 
 def _assert(original: Callable[..., Any], args: Args, kwargs: Options) -> Any:
-    kind = lookalike.plain_device_type(args, kwargs) if _is_the_programs_call() else None
+    kind = proxies.plain_device_type(args, kwargs) if _is_the_programs_call() else None
     if kind is None:
         return original(*args, **kwargs)
     call = make_call(original, op_path=internals.cuda.ASSERT_ASYNC, on_cpu=kind == "cpu", writes=False)

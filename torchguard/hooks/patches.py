@@ -9,13 +9,12 @@ import functools
 import types
 from typing import Any, Callable, Dict, Optional, Sequence, Tuple
 
-from ..rules import attention, distance, embeddings, linalg, losses, pooling, resampling, rows
+from ..rules import attention, distance, embeddings, handler_for, linalg, losses, pooling, resampling, rows
 from ..runtime import internals
 from ..runtime.calls import Args, Options, Rule, make_call
 from ..runtime.tensors import holds_tensors
-from ..state.faults import unless_it_fails
-from . import lookalike
-from .binding import handler_for
+from ..state.internal_errors import unless_it_fails
+from . import proxies
 
 Arguments = Optional[Tuple[Tuple[Any, ...], Dict[str, Any]]]  # None: this call is not one for the rules
 Signature = Callable[..., Arguments]
@@ -95,7 +94,7 @@ def _serve(
     op_path: str, signature: Signature, chain: Sequence[Rule], original: Callable[..., Any], args: Args, kwargs: Options
 ) -> Any:
     arguments = unless_it_fails(lambda: signature(*args, **kwargs))  # torch words a wrong call better
-    kind = isinstance(arguments, tuple) and lookalike.plain_device_type(*arguments)
+    kind = isinstance(arguments, tuple) and proxies.plain_device_type(*arguments)
     if not (kind and isinstance(arguments, tuple)):
         return original(*args, **kwargs)
     writes = op_path.endswith("_") or holds_tensors(kwargs.get("out"))
@@ -119,8 +118,8 @@ def present() -> list[tuple[str, Signature, list[Rule]]]:
     found = []
     for names, signature, chain in PATCHES:
         needed = [rule for rule in chain if rule.is_needed()]
-        for op_path in map(internals.ops.path_of, names.split()):
-            original = lookalike.original_at(op_path)
+        for op_path in map(internals.dispatch.path_of, names.split()):
+            original = proxies.original_at(op_path)
             # A Python function of that name calls one of the others, or only says that it was removed.
             if needed and original is not None and not isinstance(original, types.FunctionType):
                 found.append((op_path, signature, needed))
@@ -134,7 +133,7 @@ def active_rules() -> list[Rule]:
 def install(wanted: Sequence[Rule]) -> None:
     for op_path, signature, chain in present():
         if any(rule in wanted for rule in chain):
-            lookalike.replace(op_path, functools.partial(_serve, op_path, signature, chain))
+            proxies.replace(op_path, functools.partial(_serve, op_path, signature, chain))
 
 
-remove = lookalike.restore
+remove = proxies.restore

@@ -1,1 +1,1 @@
-"""The table of limits, and the ways around them: splits, tiles and the CPU."""
+"""The table of known bugs, and the fallbacks: splits, tiles, copies and the CPU."""

@@ -14,7 +14,7 @@ from ..runtime import internals
 from ..runtime.installed import BUILD
 from ..runtime.tensors import Shape, broadcast, needs_grad
 from ..state.policy import own_work
-from .tiles import plan, tiles
+from .split import plan, tiles
 
 WIDEST_FOR_ARITHMETIC = 192  # torch's kernel spends a block of threads on each distance, and wins only from here
 DIRECT = "donot_use_mm_for_euclid_dist"  # a small tile would otherwise pick another algorithm than the whole
@@ -102,7 +102,7 @@ def add_gradient(
         batch = dist[piece].shape[:-2]
         a, b = _operands(piece, x1, x2)
         tile_grad, a3, b3, tile_dist = (_as_batch(x.to(dist.dtype), batch) for x in (grad[piece], a, b, dist[piece]))
-        gradient = internals.ops.cdist_backward(tile_grad, a3, b3, tiling.p, tile_dist)
+        gradient = internals.dispatch.cdist_backward(tile_grad, a3, b3, tiling.p, tile_dist)
         target, _ = _operands(piece, into, x2)
         target.add_(gradient.view(*batch, *a.shape[-2:]).sum_to_size(a.shape))
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..state import policy
-from .limits import Example
+from .known_bugs import Example
 
 _ROWS_IN_A_REFERENCE = 4
 

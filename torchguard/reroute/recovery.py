@@ -8,11 +8,11 @@ import torch
 
 from ..checks.postmortem import postmortem
 from ..errors import GuardError
-from ..explain.invocation import Invocation
-from ..explain.text import first_line
+from ..messages.invocation import Invocation
+from ..messages.text import first_line
 from ..runtime import device
 from ..runtime.tensors import map_tensors, tensors_in
-from ..state.faults import is_interruption
+from ..state.internal_errors import is_interruption
 
 _failed: dict[str, str] = {}  # configuration -> the error that it met
 
@@ -67,3 +67,7 @@ def _configuration(op_path: str, args: Any, kwargs: dict[str, Any]) -> str:
 def _all_finite(args: Any) -> bool:
     with device.waits_allowed():
         return all(bool(torch.isfinite(tensor.detach().cpu()).all()) for tensor in tensors_in(args))
+
+
+def forget_failures() -> None:
+    _failed.clear()

@@ -1,32 +1,83 @@
-"""One call of an op, as the table of limits and the remedies see it."""
+"""Measuring a call of an op, for comparison with the table of known bugs.
+
+For the compiled front, a rule also gives each measure an upper bound: a product that it never exceeds. A call whose
+products are all below the thresholds is of ordinary size.
+"""
 
 from __future__ import annotations
 
+import enum
 import math
-from typing import Any, Callable, ClassVar, Sequence
+from typing import Any, Callable, ClassVar, Mapping, NamedTuple, Sequence
 
 from torch import Tensor
 
 from ..runtime.calls import Args, Options
 from ..runtime.tensors import needs_grad
-from .ceilings import ELEMENTS, Ceilings
 from .split import Axis
+
+_ALL_DIMS = 64
+
+
+class Of(enum.IntEnum):
+    """What a factor takes from its argument. An argument that is None gives 0."""
+
+    SIZES = 0  # the product of a tensor's `shape[start:stop]`, where 0 counts as 1
+    EXTENT = 1  # that, or how far the tensor extends in memory, whichever is more
+    NUMBERS = 2  # the product of 1 + |n|, for a number or a list of them
+    LARGEST = 3  # |n|, or the largest in a list
+    INVERSE = 4  # 1 / |n|, and at least 1
+    IS_FLOAT64 = 5  # 1 or 0, as is the next
+    IS_EXPANDED = 6  # whether a stride is 0
+
+
+class Factor(NamedTuple):
+    of: Of
+    argument: str  # a parameter of the rule's class
+    start: int = 0
+    stop: int = _ALL_DIMS
+
+
+class UpperBound(NamedTuple):
+    factors: Sequence[Factor]
+    times: int
+
+
+UpperBounds = Mapping[str, Sequence[UpperBound]]  # by measure. It never exceeds the highest of them, in a valid call
+
+
+def product(*factors: Factor, times: int = 1) -> UpperBound:
+    return UpperBound(factors, times)
+
+
+def sizes(argument: str, start: int = 0, stop: int = _ALL_DIMS) -> Factor:
+    return Factor(Of.SIZES, argument, start, stop)
+
+
+def numbers(argument: str) -> Factor:
+    return Factor(Of.NUMBERS, argument)
+
+
+ELEMENTS = product(sizes("input"))
+OF_THE_INPUT: UpperBounds = {"elements": [ELEMENTS]}
 
 
 class Sizes:
-    """A rule's subclass takes the op's arguments, and has an attribute for each `measure` of its limits.
+    """A rule's subclass takes the op's arguments, and has an attribute for each `measure` of its bugs.
 
     It is built for every call, so `__init__` should only keep what it is given.
     """
 
-    form = ""  # tells a rule's several ops apart, for the limits that concern only one
+    form = ""  # tells a rule's several ops apart, for the bugs that concern only one
     fits_the_cpu = True  # where no split is enough
     input: Tensor
-    args: Args  # set once a measure has reached a limit, as are the next two
+    args: Args  # set once a measure has reached a threshold, as are the next two
     options: Options
     is_backward_kernel = False
     mask_position: int | None = None  # attention's mask has aligned strides, which a copy of a piece would lose
-    ceilings: ClassVar[Ceilings] = {}  # if it has some for each measure, the compiled front passes the ordinary calls
+    upper_bounds: ClassVar[
+        UpperBounds
+    ] = {}  # if it has some for each measure, the compiled front passes the ordinary calls
 
     def __init__(self, input: Tensor, *_: Any, **__: Any) -> None:
         self.input = input
@@ -42,7 +93,7 @@ class Sizes:
 
     @property
     def gives_channels_last(self) -> bool:
-        """Whether the whole call's result and gradient are, for an op whose remedy is a contiguous copy."""
+        """Whether the whole call's result and gradient are, for an op whose fallback is a contiguous copy."""
         return False
 
     def is_valid(self) -> bool:
@@ -57,7 +108,7 @@ class Sizes:
     split: Callable[[Callable[..., Any], Callable[..., bool]], Any] | None = None
 
     def rearranged(self, op: Callable[..., Any]) -> Any:
-        """For a remedy of this op's own: the whole call, in a shape or layout that the kernel gets right."""
+        """For a fallback of this op's own: the whole call, in a shape or layout that the kernel gets right."""
         raise NotImplementedError
 
 
@@ -95,7 +146,7 @@ class Planes(Sizes):
 class AlongOneDim(Sizes):
     """An op that works along `dim`, and treats all the other dimensions independently."""
 
-    ceilings: ClassVar[Ceilings] = {"elements": [ELEMENTS], "last_start": [ELEMENTS]}
+    upper_bounds: ClassVar[UpperBounds] = {"elements": [ELEMENTS], "last_start": [ELEMENTS]}
 
     def __init__(self, input: Tensor, dim: int = -1, *_: Any, **__: Any) -> None:
         self.input, self.dim = input, dim

@@ -1,16 +1,36 @@
-"""Running a call in pieces along dimensions that it treats independently."""
+"""Running a call in pieces: choosing the tiles, cutting the arguments and joining the results."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from typing import Any, Callable, NamedTuple, Sequence
+from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
 import torch
 
-from ..runtime.tensors import needs_grad
+from ..runtime.tensors import Shape, needs_grad
 from . import layout
-from .tiles import TileFits, plan
+
+TileFits = Callable[[Shape], bool]  # must stay true when any size shrinks
+
+
+def plan(sizes: Sequence[int], fits: TileFits) -> Shape:
+    """A large tile that fits, grown from the innermost dimension outwards. All ones if nothing fits."""
+    tile = [1] * len(sizes)
+    for dim, size in reversed(list(enumerate(sizes))):
+        low, high = 1, size
+        while low < high:
+            tile[dim] = (low + high + 1) // 2
+            low, high = (tile[dim], high) if fits(tuple(tile)) else (low, tile[dim] - 1)
+        pieces = -(-size // low)
+        tile[dim] = -(-size // pieces)  # even pieces: the same count, with a lower peak
+    return tuple(tile)
+
+
+def tiles(sizes: Sequence[int], tile: Sequence[int]) -> Iterator[tuple[slice, ...]]:
+    """Index tuples that cover the box exactly once."""
+    cuts = [[slice(at, min(at + step, size)) for at in range(0, size, step)] for size, step in zip(sizes, tile)]
+    return itertools.product(*cuts)
 
 
 class Axis(NamedTuple):

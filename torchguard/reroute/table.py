@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ..runtime.releases import Backend
-from .limits import INT32, NOWHERE, Evidence, Example, Limit, Outcome, Remedy
-from .limits import pytorch_issue as _pytorch
+from .known_bugs import INT32, NOWHERE, Evidence, Example, Fallback, KnownBug, Symptom
+from .known_bugs import pytorch_issue as _pytorch
 
 GRID = 65536  # a launch may have one block fewer than this along y or z
 UINT32 = 2**32
@@ -14,7 +14,7 @@ SMALL_BYTES = 32 << 20  # below this, asking the driver for free memory would co
 CONFIRMED, REPRODUCED, REPORTED = Evidence.CONFIRMED, Evidence.REPRODUCED, Evidence.REPORTED
 ON_2_11 = ((2, 11), (2, 12))  # the release that ran on a card
 ROCM = (Backend.ROCM,)
-BOTH = (Backend.CUDA, Backend.ROCM)  # ROCm compiles the same source, and so has its faults of arithmetic and logic
+BOTH = (Backend.CUDA, Backend.ROCM)  # ROCm compiles the same source, and so has its errors of arithmetic and logic
 
 
 def _source(file: str) -> str:
@@ -37,37 +37,37 @@ _LOSS = "F.cross_entropy(x, labels(x), reduction='none')"
 
 # fmt: off
 DISTANCES = (
-    Limit(
+    KnownBug(
         "cdist", "cdist backward", "more than 1,048,560 distances", "distances", 16 * (GRID - 1) + 1,
-        Outcome.REFUSED, _pytorch(49928), REPRODUCED, Example("n, 2", _CDIST.format("16, 2"), 65535, 65536),
+        Symptom.REFUSED, _pytorch(49928), REPRODUCED, Example("n, 2", _CDIST.format("16, 2"), 65535, 65536),
         backward=True, fixed=(1, 8),
     ),
-    Limit(
+    KnownBug(
         "cdist", "cdist backward", "(batch - 1) x rows x rows x width reaches 2^31", "last_offset", INT32,
-        Outcome.ILLEGAL_ACCESS, _pytorch(193099), CONFIRMED,
+        Symptom.ILLEGAL_ACCESS, _pytorch(193099), CONFIRMED,
         Example("n, 128, 256", "torch.cdist(x, W(256, 256), p=1.5)", 256, 257, "float64", 20),
         backward=True, fixed=(2, 15), backends=BOTH,
     ),
-    Limit(
-        "cdist", "cdist", "2^31 distances or more", "distances", INT32, Outcome.ERROR_OR_WRONG, _pytorch(128791),
+    KnownBug(
+        "cdist", "cdist", "2^31 distances or more", "distances", INT32, Symptom.ERROR_OR_WRONG, _pytorch(128791),
         CONFIRMED, Example("n, 3", _CDIST.format("46341, 3"), 46340, 46341, gib=11), fixed=(2, 15),
     ),
-    Limit(
-        "pdist", "pdist", "2^31 distances or more", "distances", INT32, Outcome.ERROR_OR_WRONG, _pytorch(128791),
+    KnownBug(
+        "pdist", "pdist", "2^31 distances or more", "distances", INT32, Symptom.ERROR_OR_WRONG, _pytorch(128791),
         CONFIRMED, Example("n, 3", _PDIST, 65536, 65537, gib=11, reference=_PDIST_TAIL), fixed=(2, 15),
     ),
-    Limit(
-        "cdist", "cdist", "2^24 distances or more", "distances", 2**24, Outcome.ERROR_OR_WRONG, _pytorch(188006),
+    KnownBug(
+        "cdist", "cdist", "2^24 distances or more", "distances", 2**24, Symptom.ERROR_OR_WRONG, _pytorch(188006),
         REPORTED, Example("n, 3", _CDIST.format("4096, 3"), 4095, 4096), fixed=(2, 15), backends=ROCM,
     ),
-    Limit(
-        "pdist", "pdist", "2^24 distances or more", "distances", 2**24, Outcome.ERROR_OR_WRONG, _pytorch(188006),
+    KnownBug(
+        "pdist", "pdist", "2^24 distances or more", "distances", 2**24, Symptom.ERROR_OR_WRONG, _pytorch(188006),
         REPORTED, Example("n, 3", _PDIST, 5793, 5794, reference=_PDIST_TAIL), fixed=(2, 15), backends=ROCM,
     ),
     *(
-        Limit(
+        KnownBug(
             rule, f"{rule} backward", "a temporary of rows x rows x width elements exceeds free memory",
-            "backward_bytes", SMALL_BYTES + 1, Outcome.NO_MEMORY, _pytorch(24345), CONFIRMED, example,
+            "backward_bytes", SMALL_BYTES + 1, Symptom.NO_MEMORY, _pytorch(24345), CONFIRMED, example,
             when=lambda s: s.backward_bytes > s.free_bytes, backward=True, established=NOWHERE, backends=BOTH,
         )
         for rule, example in (
@@ -79,8 +79,8 @@ DISTANCES = (
 
 SOLVERS = (
     *(
-        Limit(
-            rule, call, "more than 65,536 matrices", "batch", 65537, Outcome.ERROR_OR_WRONG, _pytorch(196745),
+        KnownBug(
+            rule, call, "more than 65,536 matrices", "batch", 65537, Symptom.ERROR_OR_WRONG, _pytorch(196745),
             REPORTED, Example("n, 3, 3", code, 65536, 65537), backends=ROCM,
         )
         for rule, call, code in (
@@ -88,23 +88,23 @@ SOLVERS = (
             ("solve", "solve, lu_solve", "torch.linalg.solve(spd(x), x)"),
         )
     ),
-    Limit(
+    KnownBug(
         "solve", "batched solve, lu_solve", "order or right-hand sides above 1,024", "batched_size", 1025,
-        Outcome.REFUSED, _pytorch(36921), REPORTED,
+        Symptom.REFUSED, _pytorch(36921), REPORTED,
         Example("2, 3, n", "torch.solve(x, spd(x[..., :3]))[0]", 1024, 1025),
-        remedy=Remedy.CPU, since=(1, 4), fixed=(1, 10),
+        fallback=Fallback.CPU, since=(1, 4), fixed=(1, 10),
     ),
-    Limit(
+    KnownBug(
         "solve_triangular", "solve_triangular", "more than 524,280 right-hand sides, on the batched kernel",
-        "right_hand_sides", 8 * (GRID - 1) + 1, Outcome.SOLVER_FAILS, _pytorch(79191), REPORTED,
+        "right_hand_sides", 8 * (GRID - 1) + 1, Symptom.SOLVER_FAILS, _pytorch(79191), REPORTED,
         Example("n, 1, 2", _TRIANGULAR.format(1), 524280, 524281), when=lambda s: s.uses_batched_kernel,
         forms=("linalg",), since=(1, 11), fixed=(2, 3), toolkit_fixed=(12, 1),
     ),
     *(
-        Limit(
+        KnownBug(
             "solve_triangular", call,
             "more than 524,280 right-hand sides and two or more matrices, on the batched kernel",
-            "right_hand_sides", 8 * (GRID - 1) + 1, Outcome.WRONG, _pytorch(187717), CONFIRMED,
+            "right_hand_sides", 8 * (GRID - 1) + 1, Symptom.WRONG, _pytorch(187717), CONFIRMED,
             Example("n, 2, 2", code, 524280, 524289), when=lambda s: s.uses_batched_kernel and s.batch > 1,
             forms=(form,), since=(2, 3), toolkit_fixed=(13, 2),
         )
@@ -116,40 +116,40 @@ SOLVERS = (
             ),
         )
     ),
-    Limit(
-        "eigh", "eigh, eigvalsh", "more than about 32,000 matrices", "batch", 32001, Outcome.SOLVER_FAILS,
+    KnownBug(
+        "eigh", "eigh, eigvalsh", "more than about 32,000 matrices", "batch", 32001, Symptom.SOLVER_FAILS,
         "https://github.com/mujocolab/mjlab/pull/732", CONFIRMED,
         Example("n, 3, 3", "torch.linalg.eigh(spd(x))[0]", 16000, 70000, gib=22), since=(2, 8), established=NOWHERE,
     ),
 )
 
 LOSSES = (
-    Limit(
+    KnownBug(
         "large_cross_entropy", "cross_entropy, nll_loss on (N, C)", "2^31 logits or more", "elements", INT32,
-        Outcome.ILLEGAL_ACCESS, _pytorch(85786), REPORTED, Example("n, 2**17", _LOSS, 16383, 16384, "float16", 22),
+        Symptom.ILLEGAL_ACCESS, _pytorch(85786), REPORTED, Example("n, 2**17", _LOSS, 16383, 16384, "float16", 22),
         when=lambda s: not s.is_spatial, since=(1, 11), fixed=(1, 13), backends=BOTH,
     ),
-    Limit(
+    KnownBug(
         "large_cross_entropy", "cross_entropy, nll_loss on (N, C, d...)", "2^31 logits or more", "elements", INT32,
-        Outcome.ASSERT, _pytorch(108345), REPORTED, Example("n, 4096, 1024", _LOSS, 511, 512, "float16", 22),
+        Symptom.ASSERT, _pytorch(108345), REPORTED, Example("n, 4096, 1024", _LOSS, 511, 512, "float16", 22),
         when=lambda s: s.is_spatial, fixed=(2, 2), backends=BOTH,
     ),
-    Limit(
+    KnownBug(
         "large_cross_entropy", 'cross_entropy, nll_loss on (N, C, d...) with reduction="none"',
-        "more than 2^32 logits", "elements", UINT32 + 1, Outcome.WRONG, _pytorch(111484), REPORTED,
+        "more than 2^32 logits", "elements", UINT32 + 1, Symptom.WRONG, _pytorch(111484), REPORTED,
         Example("n, 4096, 1024", _LOSS, 511, 1025, "float16", 44),
         when=lambda s: s.is_spatial and not s.is_reduced, fixed=(2, 2), backends=BOTH,
     ),
-    Limit(
+    KnownBug(
         "large_cross_entropy", "cross_entropy, nll_loss backward on (N, C, d...), reduced", "2^31 logits or more",
-        "elements", INT32, Outcome.ILLEGAL_ACCESS, _pytorch(190139), CONFIRMED,
+        "elements", INT32, Symptom.ILLEGAL_ACCESS, _pytorch(190139), CONFIRMED,
         Example("n, 4096, 1024", "x[:, 0] + zero(F.cross_entropy(x, labels(x), reduction='sum'))", 511, 700,
                 "bfloat16", 40, is_reduced=True),
         when=lambda s: s.is_spatial and s.is_reduced, backward=True, fixed=(2, 14), backends=BOTH,
     ),
-    Limit(
+    KnownBug(
         "large_cross_entropy", "cross_entropy backward on (N, C, d...)", "more than 2^32 logits", "elements",
-        UINT32 + 1, Outcome.WRONG_GRADIENT, _pytorch(188031), REPORTED,
+        UINT32 + 1, Symptom.WRONG_GRADIENT, _pytorch(188031), REPORTED,
         Example("n, 4096, 1024", _LOSS, 511, 1025, "float16", 44),
         when=lambda s: s.is_spatial, backward=True, fixed=(2, 4),  # from then on, the softmax rule sees it
         backends=BOTH,
@@ -158,166 +158,167 @@ LOSSES = (
 
 _ATTENTION = "scaled_dot_product_attention"
 ATTENTION = (
-    Limit(
-        "attention", f"{_ATTENTION}, flash", "batch or heads above 65,535", "planes", GRID, Outcome.REFUSED,
+    KnownBug(
+        "attention", f"{_ATTENTION}, flash", "batch or heads above 65,535", "planes", GRID, Symptom.REFUSED,
         _pytorch(146704), REPRODUCED, Example("n, 1, 8, 32", "attend(x, 'flash')", 65535, 65536, "float16", 6),
         when=lambda s: s.is_flash, since=(2, 0), fixed=(2, 15),
     ),
-    Limit(
-        "attention", f"{_ATTENTION}, memory-efficient", "batch above 65,535", "planes", GRID, Outcome.REFUSED,
+    KnownBug(
+        "attention", f"{_ATTENTION}, memory-efficient", "batch above 65,535", "planes", GRID, Symptom.REFUSED,
         _pytorch(146704), REPRODUCED, Example("n, 1, 8, 32", "attend(x, 'efficient')", 65535, 65536, gib=6),
         when=lambda s: s.batch > s.heads and s.is_efficient, since=(2, 0), fixed=(2, 8),
     ),
-    Limit(
+    KnownBug(
         "attention", f"{_ATTENTION}, memory-efficient", "batch above 65,535, with dropout", "planes", GRID,
-        Outcome.ERROR, _pytorch(146704), REPRODUCED,
+        Symptom.ERROR, _pytorch(146704), REPRODUCED,
         Example("n, 1, 8, 32", "attend(x, 'efficient', dropout_p=1e-9)", 65535, 65536, gib=6),
         when=lambda s: s.batch > s.heads and s.drops_out and s.is_efficient, since=(2, 8), fixed=(2, 15),
     ),
-    Limit(
-        "attention", f"{_ATTENTION}, memory-efficient", "heads above 65,535", "planes", GRID, Outcome.REFUSED,
+    KnownBug(
+        "attention", f"{_ATTENTION}, memory-efficient", "heads above 65,535", "planes", GRID, Symptom.REFUSED,
         _pytorch(142228), CONFIRMED, Example("n, 8, 32", "attend(x[None], 'efficient')[0]", 65535, 65536, gib=6),
         when=lambda s: s.heads >= s.batch and s.is_efficient, since=(2, 0), fixed=(2, 15),
     ),
-    Limit(
+    KnownBug(
         "attention", f"{_ATTENTION} backward, cuDNN", "batch or heads above 65,535", "planes", GRID,
-        Outcome.CUDNN_FAILS, _source("cudnn/MHA.cpp"), CONFIRMED,
+        Symptom.CUDNN_FAILS, _source("cudnn/MHA.cpp"), CONFIRMED,
         Example("n, 1, 8, 32", "attend(x, 'cudnn')", 65535, 65536, "float16", 6),
         when=lambda s: s.is_cudnn, backward=True, since=(2, 3), established=ON_2_11,
     ),
-    Limit(
+    KnownBug(
         "attention", f"{_ATTENTION} backward, cuDNN", "2^31 elements or more", "padded_elements", INT32,
-        Outcome.WRONG_GRADIENT, _source("cudnn/MHA.cpp"), CONFIRMED,
+        Symptom.WRONG_GRADIENT, _source("cudnn/MHA.cpp"), CONFIRMED,
         Example("n, 16, 256, 128", "attend(x, 'cudnn', is_causal=True)", 4000, 4120, "bfloat16", 50),
         when=lambda s: s.is_cudnn, backward=True, since=(2, 3), established=ON_2_11,
     ),
-    Limit(
+    KnownBug(
         "attention", f"{_ATTENTION} backward, flash", "batch x heads x queries x max(width, 32) reaches 2^31",
-        "padded_elements", INT32, Outcome.ILLEGAL_ACCESS, _source("transformers/cuda/attention_backward.cu"), CONFIRMED,
+        "padded_elements", INT32, Symptom.ILLEGAL_ACCESS, _source("transformers/cuda/attention_backward.cu"), CONFIRMED,
         Example("n, 16, 256, 128", "attend(x, 'flash', is_causal=True)", 4000, 4120, "bfloat16", 50),
         when=lambda s: s.is_flash, backward=True, since=(2, 0), established=ON_2_11,
     ),
-    Limit(
+    KnownBug(
         "attention", f"{_ATTENTION}, memory-efficient", "a mask of more than 2^32 queries x keys, or a slice of one",
-        "mask_plane", UINT32 + 1, Outcome.WRONG, _pytorch(187227), CONFIRMED,
+        "mask_plane", UINT32 + 1, Symptom.WRONG, _pytorch(187227), CONFIRMED,
         Example("1, 1, n, 8", "attend(x, 'efficient', attn_mask=window(n, n))[..., -64:, :]", 65536, 69632, "float16",
                 20, "attend(x[..., -128:, :], 'math', attn_mask=window(128, 128))[..., -64:, :]"),
         when=lambda s: s.is_efficient, since=(2, 1), fixed=(2, 14),
     ),
-    Limit(
+    KnownBug(
         "attention", f"{_ATTENTION} backward, memory-efficient",
         "dropout, and batch x heads x queries x keys of about 2^32 or more (2^31 for one sample)", "dropout_offset",
-        UINT32, Outcome.WRONG_GRADIENT, _pytorch(192138), REPORTED,
+        UINT32, Symptom.WRONG_GRADIENT, _pytorch(192138), REPORTED,
         Example("n, 1, 4096, 8", "x + dropout_mismatch(x)", 200, 300, gib=2),
         when=lambda s: s.is_efficient, backward=True, since=(2, 1), fixed=(2, 14), established=((2, 8), (2, 14)),
         is_exact=True,
     ),
-    Limit(
+    KnownBug(
         "attention", f"{_ATTENTION}, memory-efficient",
         "no gradient, keys and values expanded over the heads, one query past a multiple of 32 or 64, and a mask or "
-        "is_causal with more keys", "has_lone_query", 1, Outcome.WRONG, _pytorch(191937), REPORTED,
+        "is_causal with more keys", "has_lone_query", 1, Symptom.WRONG, _pytorch(191937), REPORTED,
         Example("2, 4, n, 32", "attend(x, 'efficient', x[:, :1].expand_as(x), attn_mask=window(n, n))", 130, 129),
-        when=lambda s: s.is_efficient and s.mixes_up_heads, remedy=Remedy.COPY_KEYS, since=(2, 2), fixed=(2, 14),
+        when=lambda s: s.is_efficient and s.mixes_up_heads, fallback=Fallback.COPY_KEYS, since=(2, 2), fixed=(2, 14),
         established=((2, 8), (2, 14)),
     ),
 )
 
 CONVOLUTION = (
-    Limit(  # the report gives no boundary. Its input has 1.8e9 elements, which is between 2^31 and 2^32 bytes
+    KnownBug(  # the report gives no boundary. Its input has 1.8e9 elements, which is between 2^31 and 2^32 bytes
         "conv3d", "conv3d on cuDNN 9.8 to 9.14", "half precision, and about 2^30 elements or more", "elements", 2**30,
-        Outcome.WRONG, _pytorch(163539), REPORTED,
+        Symptom.WRONG, _pytorch(163539), REPORTED,
         Example("1, 16, n, 1282, 722", "F.conv3d(x, W(16, 16, 1, 3, 3))[:, :, -1:]", 60, 124, "bfloat16", 20,
                 "F.conv3d(x[:, :, -1:], W(16, 16, 1, 3, 3))"),
-        when=lambda s: 90800 <= s.cudnn_version < 91500, remedy=Remedy.CHANNELS_LAST, since=(2, 7), fixed=(2, 9),
+        when=lambda s: 90800 <= s.cudnn_version < 91500, fallback=Fallback.CHANNELS_LAST, since=(2, 7), fixed=(2, 9),
         established=NOWHERE,
     ),
 )
 
 POOLING = (
-    Limit(
+    KnownBug(
         "avg_pool", "avg_pool2d backward", "channels_last input, with any padding", "padding", 1,
-        Outcome.WRONG_GRADIENT, _pytorch(188344), CONFIRMED,
+        Symptom.WRONG_GRADIENT, _pytorch(188344), CONFIRMED,
         Example("2, 8, 9, 9", "F.avg_pool2d(last(x), 3, 1, n)", 0, 1),
-        when=lambda s: s.is_channels_last, remedy=Remedy.CONTIGUOUS, backward=True, forms=("2d",), since=(1, 6),
+        when=lambda s: s.is_channels_last, fallback=Fallback.CONTIGUOUS, backward=True, forms=("2d",), since=(1, 6),
         fixed=(2, 14), established=((2, 1), (2, 14)), backends=BOTH,
     ),
-    Limit(
+    KnownBug(
         "avg_pool", "avg_pool3d backward", "overlapping windows, and 2^31 elements or more", "elements", INT32,
-        Outcome.ILLEGAL_ACCESS, _pytorch(188229), CONFIRMED, _huge(VIDEO, "F.avg_pool3d(x, 3, 2)"),
+        Symptom.ILLEGAL_ACCESS, _pytorch(188229), CONFIRMED, _huge(VIDEO, "F.avg_pool3d(x, 3, 2)"),
         when=lambda s: s.overlaps, backward=True, forms=("3d",), established=ON_2_11, backends=BOTH,
     ),
-    Limit(
+    KnownBug(
         "adaptive_pool", "adaptive_avg_pool1d, 2d", "input length x output length reaches 2^31", "span", INT32,
-        Outcome.WRONG, _pytorch(176784), CONFIRMED,
+        Symptom.WRONG, _pytorch(176784), CONFIRMED,
         Example("1, 1, 2 * n + 1", "F.adaptive_avg_pool1d(x, n + 1)", 32766, 44100),
-        remedy=Remedy.CPU, forms=("avg",), established=ON_2_11, backends=BOTH,
+        fallback=Fallback.CPU, forms=("avg",), established=ON_2_11, backends=BOTH,
     ),
-    Limit(
+    KnownBug(
         "adaptive_pool", "adaptive_avg_pool1d, 2d backward", "transposed or channels_last input, from about 6,000 wide",
-        "shared_bytes", SHARED_MEMORY + 1, Outcome.ERROR, _pytorch(70701), CONFIRMED,
+        "shared_bytes", SHARED_MEMORY + 1, Symptom.ERROR, _pytorch(70701), CONFIRMED,
         Example("1, n, 256", "F.adaptive_avg_pool1d(x.transpose(1, 2), 256)", 3000, 11000),
-        when=lambda s: s.is_channels_last, remedy=Remedy.CONTIGUOUS, backward=True, forms=("avg",),
+        when=lambda s: s.is_channels_last, fallback=Fallback.CONTIGUOUS, backward=True, forms=("avg",),
     ),
-    Limit(
+    KnownBug(
         "adaptive_pool", "adaptive_avg_pool1d, 2d backward", "transposed or channels_last input, from about 4,000 wide",
-        "shared_bytes", SHARED_MEMORY * 2 // 3, Outcome.ERROR, _pytorch(70701), REPORTED,
+        "shared_bytes", SHARED_MEMORY * 2 // 3, Symptom.ERROR, _pytorch(70701), REPORTED,
         Example("1, n, 256", "F.adaptive_avg_pool1d(x.transpose(1, 2), 256)", 3000, 5950),
-        when=lambda s: s.is_channels_last, remedy=Remedy.CONTIGUOUS, backward=True, forms=("avg",), established=NOWHERE,
+        when=lambda s: s.is_channels_last, fallback=Fallback.CONTIGUOUS, backward=True, forms=("avg",),
+        established=NOWHERE,
     ),
-    Limit(
+    KnownBug(
         "adaptive_pool", "adaptive_avg_pool2d", "channels_last input of 2^31 elements or more", "elements", INT32,
-        Outcome.ERROR, _pytorch(185788), CONFIRMED, _huge(IMAGE, "F.adaptive_avg_pool2d(last(x), 32)"),
+        Symptom.ERROR, _pytorch(185788), CONFIRMED, _huge(IMAGE, "F.adaptive_avg_pool2d(last(x), 32)"),
         when=lambda s: s.is_channels_last, forms=("avg",), established=ON_2_11, backends=BOTH,
     ),
-    Limit(
+    KnownBug(
         "adaptive_pool", "adaptive_avg_pool2d backward", "2^31 elements or more", "elements", INT32,
-        Outcome.ILLEGAL_ACCESS, _pytorch(188957), CONFIRMED, _huge(IMAGE, "F.adaptive_avg_pool2d(x, 32)"),
+        Symptom.ILLEGAL_ACCESS, _pytorch(188957), CONFIRMED, _huge(IMAGE, "F.adaptive_avg_pool2d(x, 32)"),
         backward=True, forms=("avg",), fixed=(2, 14), established=((2, 11), (2, 14)), backends=BOTH,
     ),
-    Limit(
+    KnownBug(
         "adaptive_pool", "adaptive_max_pool2d backward", "2^31 elements or more", "elements", INT32,
-        Outcome.ILLEGAL_ACCESS, _pytorch(197461), CONFIRMED, _huge(IMAGE, "F.adaptive_max_pool2d(x, 32)"),
+        Symptom.ILLEGAL_ACCESS, _pytorch(197461), CONFIRMED, _huge(IMAGE, "F.adaptive_max_pool2d(x, 32)"),
         backward=True, forms=("max",), fixed=(2, 16), established=((2, 11), (2, 15)), backends=BOTH,
     ),
-    Limit(
+    KnownBug(
         "fractional_max_pool", "fractional_max_pool2d, 3d", "batch or channels above 65,535", "planes", GRID,
-        Outcome.REFUSED, _source("cuda/FractionalMaxPool2d.cu"), CONFIRMED,
+        Symptom.REFUSED, _source("cuda/FractionalMaxPool2d.cu"), CONFIRMED,
         Example("n, 1, 4, 4", "F.fractional_max_pool2d(x, 2, (2, 2))", 65535, 65536),
     ),
 )
 
 _BILINEAR = "F.interpolate({}, scale_factor=2, mode='bilinear')"
 RESAMPLING = (
-    Limit(
+    KnownBug(
         "interpolate", "bilinear interpolate", "channels_last, and 2^31 elements or more", "elements", INT32,
-        Outcome.ERROR, _pytorch(185788), CONFIRMED, _huge(IMAGE, _BILINEAR.format("last(x)"), grows=4),
+        Symptom.ERROR, _pytorch(185788), CONFIRMED, _huge(IMAGE, _BILINEAR.format("last(x)"), grows=4),
         when=lambda s: s.is_channels_last, forms=("bilinear",), fixed=(2, 14), established=((2, 8), (2, 14)),
         backends=BOTH,
     ),
-    Limit(
-        "interpolate", "bilinear interpolate backward", "2^31 elements or more", "elements", INT32, Outcome.REFUSED,
+    KnownBug(
+        "interpolate", "bilinear interpolate backward", "2^31 elements or more", "elements", INT32, Symptom.REFUSED,
         _source("cuda/UpSampleBilinear2d.cu"), CONFIRMED, _huge(IMAGE, _BILINEAR.format("x"), grows=4),
         backward=True, forms=("bilinear",), established=ON_2_11,
     ),
-    Limit(
-        "interpolate", "1-D nearest interpolate", "2^31 elements or more", "elements", INT32, Outcome.ERROR,
+    KnownBug(
+        "interpolate", "1-D nearest interpolate", "2^31 elements or more", "elements", INT32, Symptom.ERROR,
         _source("cuda/UpSampleNearest1d.cu"), CONFIRMED, _huge(AUDIO, "F.interpolate(x, scale_factor=2)", grows=2),
         forms=("nearest1d",), established=ON_2_11, backends=BOTH,
     ),
-    Limit(
+    KnownBug(
         "interpolate", "antialiased interpolate", "shrinking so far that shared memory runs out, as by 100",
-        "shrinkage", 8, Outcome.ERROR, "https://github.com/pytorch/vision/issues/7671", CONFIRMED,
+        "shrinkage", 8, Symptom.ERROR, "https://github.com/pytorch/vision/issues/7671", CONFIRMED,
         Example("1, 1, 4000, 4000", "F.interpolate(x, (4000 // n,) * 2, mode='bicubic', antialias=True)", 4, 100),
-        remedy=Remedy.CPU, forms=("antialias",), since=(1, 11), fails_with="Too much shared memory required",
+        fallback=Fallback.CPU, forms=("antialias",), since=(1, 11), fails_with="Too much shared memory required",
     ),
-    Limit(
-        "grid_sample", "grid_sample through cuDNN 8", "batch above 65,535", "batch", GRID, Outcome.CUDNN_FAILS,
+    KnownBug(
+        "grid_sample", "grid_sample through cuDNN 8", "batch above 65,535", "batch", GRID, Symptom.CUDNN_FAILS,
         _pytorch(88380), REPORTED, Example("n, 1, 3, 3", "F.grid_sample(x, grid(x), align_corners=True)", 65535, 65536),
         when=lambda s: 0 < s.cudnn_version < 90000, fixed=(2, 4),
     ),
-    Limit(
+    KnownBug(
         "grid_sample", "grid_sample through cuDNN before 9.19", "batch above 65,535", "batch", GRID,
-        Outcome.CUDNN_FAILS, _pytorch(88380), REPORTED,
+        Symptom.CUDNN_FAILS, _pytorch(88380), REPORTED,
         Example("n, 1, 3, 3", "F.grid_sample(x, grid(x), align_corners=True)", 65535, 65536),
         when=lambda s: 0 < s.cudnn_version < 91900, since=(2, 4), fixed=(2, 11), established=NOWHERE,
     ),
@@ -332,32 +333,32 @@ _PADDINGS = (
     ("replication_pad", "replicate", "3d", VIDEO, True),
 )
 PADDING = (
-    Limit(
+    KnownBug(
         "reflection_pad", "1-D reflection padding, stft", "batch or channels above 65,535", "planes", GRID,
-        Outcome.REFUSED, _pytorch(165861), REPRODUCED,
+        Symptom.REFUSED, _pytorch(165861), REPRODUCED,
         Example("n, 1, 4", _PAD.format("x", 1, 2, "reflect"), 65535, 65536),
         forms=("1d",), fixed=(2, 10),
     ),
-    Limit(
+    KnownBug(
         "reflection_pad", "1-D reflection padding, stft backward", "batch or channels above 65,535", "planes", GRID,
-        Outcome.REFUSED, _pytorch(185024), CONFIRMED,
+        Symptom.REFUSED, _pytorch(185024), CONFIRMED,
         Example("n, 1, 4", _PAD.format("x", 1, 2, "reflect"), 65535, 65536),
         backward=True, forms=("1d",), since=(2, 10), fixed=(2, 13),
     ),
     *(
-        limit
+        bug
         for rule, mode, form, shape, backward in _PADDINGS
         for call, sides in [(f"{form[0]}-D {rule[:-4]} padding{' backward' * backward}", 2 * int(form[0]))]
-        for limit in (
-            Limit(
-                rule, call, "2^31 elements or more", "elements", INT32, Outcome.ERROR, _pytorch(147118), CONFIRMED,
+        for bug in (
+            KnownBug(
+                rule, call, "2^31 elements or more", "elements", INT32, Symptom.ERROR, _pytorch(147118), CONFIRMED,
                 _huge(shape, _PAD.format("x", 1, sides, mode)), backward=backward, forms=(form,), established=ON_2_11,
                 backends=BOTH,
             ),
-            Limit(
-                rule, call, "a view whose strides reach 2^31 elements", "reach", INT32, Outcome.ERROR, _pytorch(147118),
+            KnownBug(
+                rule, call, "a view whose strides reach 2^31 elements", "reach", INT32, Symptom.ERROR, _pytorch(147118),
                 CONFIRMED, _huge(shape, _PAD.format("x[..., :4]", 1, sides, mode)),
-                remedy=Remedy.CONTIGUOUS, backward=backward, forms=(form,), established=ON_2_11, backends=BOTH,
+                fallback=Fallback.CONTIGUOUS, backward=backward, forms=(form,), established=ON_2_11, backends=BOTH,
             ),
         )
     ),
@@ -366,98 +367,98 @@ PADDING = (
 _SCANS = "cumsum, cumprod, logcumsumexp"
 ROWS = (
     *(
-        limit
+        bug
         for form, since, code in (
             ("layer_norm", (0, 0), "F.layer_norm(x, x.shape[-{0}:], P(*x.shape[-{0}:]))"),
             ("rms_norm", (2, 9), "F.rms_norm(x, x.shape[-{0}:], P(*x.shape[-{0}:]))"),
         )
-        for limit in (
-            Limit(
-                "layer_norm", form, "more than 2^32 elements", "elements", UINT32 + 1, Outcome.WRONG, _pytorch(181555),
+        for bug in (
+            KnownBug(
+                "layer_norm", form, "more than 2^32 elements", "elements", UINT32 + 1, Symptom.WRONG, _pytorch(181555),
                 CONFIRMED, _huge("1024, 4096", code.format(1), bits=32), forms=(form,), since=since, fixed=(2, 13),
                 established=((2, 11), (2, 13)), backends=BOTH,
             ),
-            Limit(
+            KnownBug(
                 "layer_norm", f"{form} backward",
                 "more than 65,536 narrow rows, and a trained weight of several dimensions or a trained bias alone",
-                "rows", 65537, Outcome.ERROR, _pytorch(192016), CONFIRMED,
+                "rows", 65537, Symptom.ERROR, _pytorch(192016), CONFIRMED,
                 Example("n, 4, 48", code.format(2), 65536, 65537), when=lambda s: s.has_odd_parameters and s.is_narrow,
-                remedy=Remedy.FLATTEN, backward=True, forms=(form,), since=max(since, (2, 8)), fixed=(2, 15),
+                fallback=Fallback.FLATTEN, backward=True, forms=(form,), since=max(since, (2, 8)), fixed=(2, 15),
                 established=((2, 8), (2, 15)), backends=BOTH,
             ),
         )
     ),
-    Limit(
+    KnownBug(
         "layer_norm", "layer_norm", "2^23 rows or more, whose width is not a multiple of 4", "rows", 2**23,
-        Outcome.WRONG, _pytorch(184826), REPORTED, Example("n, 3", "F.layer_norm(x, [3])", 2**23 - 1, 2**23 + 64),
+        Symptom.WRONG, _pytorch(184826), REPORTED, Example("n, 3", "F.layer_norm(x, [3])", 2**23 - 1, 2**23 + 64),
         when=lambda s: s.width % 4 > 0, forms=("layer_norm",), fixed=(2, 14), established=((2, 10), (2, 13)),
         backends=ROCM,
     ),
-    Limit(
+    KnownBug(
         "softmax", "softmax, log_softmax, and so cross_entropy, backward",
-        "more than 2^32 elements, not along the last dimension", "elements", UINT32 + 1, Outcome.WRONG_GRADIENT,
+        "more than 2^32 elements, not along the last dimension", "elements", UINT32 + 1, Symptom.WRONG_GRADIENT,
         _pytorch(188031), CONFIRMED, _huge(IMAGE, "x.softmax(1)", bits=32), when=lambda s: not s.is_along_last,
         backward=True, fixed=(2, 15), backends=BOTH,
     ),
-    Limit(
+    KnownBug(
         "softmax", "softmax, log_softmax", "float64, several rows, and most odd widths from 513 to 1,021",
-        "odd_float64_width", 513, Outcome.WRONG, _pytorch(143644), REPORTED,
+        "odd_float64_width", 513, Symptom.WRONG, _pytorch(143644), REPORTED,
         Example("4, n", "x.softmax(1)", 511, 517, "float64"), when=lambda s: s.odd_float64_width % 32 != 31,
-        remedy=Remedy.PAD, since=(2, 4), fixed=(2, 7),
+        fallback=Fallback.PAD, since=(2, 4), fixed=(2, 7),
     ),
-    Limit(
+    KnownBug(
         "softmax", "softmax, log_softmax", "float64, several rows, and an odd width from 513 to 1,023",
-        "odd_float64_width", 513, Outcome.ILLEGAL_ACCESS, _pytorch(154634), REPORTED,
-        Example("9, n", "x.softmax(1)", 511, 1017, "float64"), remedy=Remedy.PAD, since=(2, 4), fixed=(2, 8),
+        "odd_float64_width", 513, Symptom.ILLEGAL_ACCESS, _pytorch(154634), REPORTED,
+        Example("9, n", "x.softmax(1)", 511, 1017, "float64"), fallback=Fallback.PAD, since=(2, 4), fixed=(2, 8),
         established=NOWHERE, backends=ROCM,
     ),
-    Limit(
+    KnownBug(
         "cumsum", "cumsum backward", "more than 2^32 elements, not along the last dimension", "elements", UINT32 + 1,
-        Outcome.WRONG_GRADIENT, _source("cuda/ScanUtils.cuh"), CONFIRMED, _huge("16, 512, 512", "x.cumsum(1)", bits=32),
+        Symptom.WRONG_GRADIENT, _source("cuda/ScanUtils.cuh"), CONFIRMED, _huge("16, 512, 512", "x.cumsum(1)", bits=32),
         when=lambda s: not s.is_along_last, backward=True, forms=("cumsum",), established=ON_2_11, backends=BOTH,
     ),
-    Limit(
-        "cumsum", _SCANS, "more than 2^32 elements, along an inner dimension", "last_start", UINT32, Outcome.WRONG,
+    KnownBug(
+        "cumsum", _SCANS, "more than 2^32 elements, along an inner dimension", "last_start", UINT32, Symptom.WRONG,
         _pytorch(167086), REPORTED, _huge("16, 512, 512", "x.cumsum(1)", bits=32),
         when=lambda s: not s.is_along_last, fixed=(2, 10), established=((2, 4), (2, 10)), backends=BOTH,
     ),
-    Limit(
+    KnownBug(
         "cumsum", _SCANS, "more than 2^32 elements in several rows, along the last dimension", "last_start", UINT32,
-        Outcome.WRONG, _pytorch(143486), REPORTED, _huge("512, 512, 16", "x.cumsum(-1)", bits=32),
+        Symptom.WRONG, _pytorch(143486), REPORTED, _huge("512, 512, 16", "x.cumsum(-1)", bits=32),
         when=lambda s: s.is_along_last, fixed=(2, 7), established=((2, 4), (2, 7)), backends=BOTH,
     ),
-    Limit(
+    KnownBug(
         "cummax", "cummax, cummin", "2^31 elements or more, along the last dimension", "elements", INT32,
-        Outcome.ILLEGAL_ACCESS, _source("cuda/ScanUtils.cuh"), CONFIRMED,
+        Symptom.ILLEGAL_ACCESS, _source("cuda/ScanUtils.cuh"), CONFIRMED,
         Example("n, 16, 512, 512", "x.cummax(-1)[0]", 416, 515, "bfloat16", 40), when=lambda s: s.is_along_last,
         established=ON_2_11, backends=BOTH,
     ),
-    Limit(
+    KnownBug(
         "cummax", "cummax, cummin", "more than 2^32 elements, along an inner dimension", "last_start", UINT32,
-        Outcome.WRONG, _pytorch(167086), REPORTED,
+        Symptom.WRONG, _pytorch(167086), REPORTED,
         Example("n, 16, 512, 512", "x.cummax(1)[0]", 832, 1027, "bfloat16", 72),
         when=lambda s: not s.is_along_last, established=((2, 4), (2, 17)), backends=BOTH,
     ),
-    Limit(
-        "arange", "arange", "more than 2^32 elements", "elements", UINT32 + 1, Outcome.WRONG, _pytorch(197673),
+    KnownBug(
+        "arange", "arange", "more than 2^32 elements", "elements", UINT32 + 1, Symptom.WRONG, _pytorch(197673),
         CONFIRMED,
         Example("1,", "torch.arange(n, device=x.device)[-9:] - n", 2**32, 2**32 + 5, gib=34,
                 reference="torch.arange(-9, 0)"),
         fixed=(2, 15), established=((2, 10), (2, 15)), backends=BOTH,
     ),
-    Limit(
+    KnownBug(
         "large_embedding_bag", 'embedding_bag backward, mode="max"', "int32 ids, and a table of 2^31 elements or more",
-        "elements", INT32, Outcome.ILLEGAL_ACCESS, _pytorch(188467), CONFIRMED,
+        "elements", INT32, Symptom.ILLEGAL_ACCESS, _pytorch(188467), CONFIRMED,
         Example("n, 1024", "F.embedding_bag(each_row(x), x, mode='max')", 2**21 - 1, 2**21 + 2**18, "float16", 50),
-        when=lambda s: s.takes_max_by_int32, remedy=Remedy.LONG_INDICES, backward=True, fixed=(2, 14),
+        when=lambda s: s.takes_max_by_int32, fallback=Fallback.LONG_INDICES, backward=True, fixed=(2, 14),
         established=ON_2_11, backends=BOTH,
     ),
-    Limit(
-        "rnn", "LSTM, GRU and RNN on cuDNN", "65,536 steps or more", "steps", GRID, Outcome.CUDNN_FAILS,
+    KnownBug(
+        "rnn", "LSTM, GRU and RNN on cuDNN", "65,536 steps or more", "steps", GRID, Symptom.CUDNN_FAILS,
         _pytorch(133751), CONFIRMED, Example("2, n, 2", "gru(x)", 65535, 65536), when=lambda s: s.uses_cudnn,
-        remedy=Remedy.NO_CUDNN, established=((2, 4), (2, 12)),
+        fallback=Fallback.NO_CUDNN, established=((2, 4), (2, 12)),
     ),
 )
 # fmt: on
 
-LIMITS = (*LOSSES, *DISTANCES, *SOLVERS, *ATTENTION, *CONVOLUTION, *POOLING, *RESAMPLING, *PADDING, *ROWS)
+KNOWN_BUGS = (*LOSSES, *DISTANCES, *SOLVERS, *ATTENTION, *CONVOLUTION, *POOLING, *RESAMPLING, *PADDING, *ROWS)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Collection, NamedTuple
 
 from ..runtime.releases import Release
-from .limits import NEVER, pytorch_issue
+from .known_bugs import NEVER, pytorch_issue
 
 CUDA, ROCM, MPS, XPU = "CUDA", "ROCm", "MPS", "XPU"
 

@@ -6,7 +6,11 @@ import difflib
 from types import ModuleType
 from typing import Iterable
 
-from ..runtime.calls import Rule
+from ..checks.handlers import handler_for as value_handler_for
+from ..checks.rule import ValueRule
+from ..reroute.handlers import FallbackHandler
+from ..reroute.rule import FallbackRule
+from ..runtime.calls import Call, Handler, Rule
 from . import (
     assertions,
     attention,
@@ -71,3 +75,11 @@ def expand_names(skip: str | Iterable[str]) -> frozenset[str]:
 
 def _valid_names() -> str:
     return f"Families: {', '.join(FAMILIES)}. Rules: {', '.join(sorted(NAMES))}."
+
+
+def handler_for(rule: Rule, call: Call) -> Handler:
+    """The function that serves the calls of one of the rule's ops."""
+    if isinstance(rule, ValueRule):
+        return value_handler_for(rule, call)
+    assert isinstance(rule, FallbackRule)
+    return FallbackHandler(rule, call).handle

@@ -7,10 +7,9 @@ from typing import Iterator
 from torch import Tensor
 
 from ..checks.conditions import Condition
-from ..checks.explicit_rule import explicit_rule
-from ..checks.value_rule import value_rule
-from ..explain.invocation import Invocation
-from ..explain.kinds import Kind
+from ..checks.rule import explicit_rule, value_rule
+from ..messages.invocation import Invocation
+from ..messages.kinds import Kind
 
 
 @value_rule("assert_async", "", "input", cpu_checks=True)

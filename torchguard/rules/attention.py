@@ -9,9 +9,8 @@ from typing import Any, Callable, ClassVar, Sequence
 import torch
 from torch import Tensor
 
-from ..reroute.ceilings import Ceilings, Factor, Of, product, sizes
-from ..reroute.limit_rule import reroutes
-from ..reroute.sizes import Sizes
+from ..reroute.rule import reroutes
+from ..reroute.sizes import Factor, Of, Sizes, UpperBounds, product, sizes
 from ..reroute.split import Axis, split
 from ..runtime import internals
 from ..runtime.tensors import compact, needs_grad
@@ -125,7 +124,7 @@ class attention(_Attention):
     the keys."""
 
     mask_position = 3
-    ceilings: ClassVar[Ceilings] = {
+    upper_bounds: ClassVar[UpperBounds] = {
         "planes": [product(sizes("query", stop=-2))],
         "padded_elements": [product(sizes(name, stop=-1), times=32) for name in ("query", "key")]
         + [product(sizes("query")), product(sizes("key"))],
@@ -153,7 +152,7 @@ class attention(_Attention):
 
     @functools.cached_property
     def kernel(self) -> int:  # type: ignore[override]
-        return int(internals.ops.choose_attention_backend(*self.args, **self.options))
+        return int(internals.dispatch.choose_attention_backend(*self.args, **self.options))
 
     def axes(self) -> Sequence[Axis]:
         query, key = self.input, self.key

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from ..checks.conditions import INT_OR_LONG, LONG, Condition
-from ..checks.screens import Range, Screen
-from ..explain.kinds import Kind
+from ..checks.rule import FastPath, Range
+from ..messages.kinds import Kind
 from ..runtime.installed import BUILD
-from ..runtime.tensors import TENSOR_LIKE, Outline
-from ..state.faults import unless_it_fails
+from ..runtime.tensors import TENSOR_LIKE, TensorMeta
+from ..state.internal_errors import unless_it_fails
 
 GATHER_DTYPES = INT_OR_LONG if BUILD.release >= (2, 8) else LONG
 
 
-def shape_of(tensor: Tensor | Outline) -> Sequence[int]:
+def shape_of(tensor: Tensor | TensorMeta) -> Sequence[int]:
     """Index ops treat a scalar as a vector of one."""
     return tensor.shape or (1,)
 
@@ -36,9 +36,9 @@ def bounds(
     )
 
 
-def along_dim(*, wraps: bool = False, unless: Sequence[Callable[[], bool]] = ()) -> Screen:
-    """The screen for `bounds(input, dim, index)`."""
-    return Screen(
+def along_dim(*, wraps: bool = False, unless: Sequence[Callable[[], bool]] = ()) -> FastPath:
+    """The fast path for `bounds(input, dim, index)`."""
+    return FastPath(
         [Range(Kind.INDEX, "index", "index", size_of="input", dim_in="dim", wraps=wraps, shows_dim=True)], unless
     )
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..reroute import layout
-from ..reroute.limit_rule import reroutes
+from ..reroute.rule import reroutes
 from ..reroute.sizes import Sizes
 
 

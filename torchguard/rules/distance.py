@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..reroute import cdist as tiled
 from ..reroute import pdist as banded
-from ..reroute.limit_rule import reroutes
+from ..reroute.rule import reroutes
 from ..reroute.sizes import Sizes
 from ..runtime import device
 from ..runtime.tensors import broadcast
@@ -54,10 +54,10 @@ class _Distances(Sizes):
         room = int(self.free_bytes) // 8 if self.input.is_cuda else WORKSPACE_BYTES
         workspace = min(WORKSPACE_BYTES, max(room, _SMALLEST_WORKSPACE_BYTES))
         like = self.input.new_empty(0, self.width)  # the autograd node keeps this closure, and must not keep the input
-        limits = cdist.limits  # type: ignore[attr-defined]  # a tile is a call of cdist, also for pdist
+        bugs = cdist.bugs  # type: ignore[attr-defined]  # a tile is a call of cdist, also for pdist
 
         def is_safe(*tile: Any) -> bool:
-            return not any(limit.is_exceeded(_Tile(like, *tile), by_a_piece=True) for limit in limits)
+            return not any(bug.is_exceeded(_Tile(like, *tile), by_a_piece=True) for bug in bugs)
 
         return tiled.Tiling(self.p, is_safe, workspace)
 
@@ -80,7 +80,7 @@ class _Cdist(_Distances):
             self.distances = self.batch * first[-2] * second[-2]
 
     def is_valid(self) -> bool:
-        """And on the direct kernel, which the limits concern."""
+        """And on the direct kernel, which the bugs concern."""
         has_many_rows = max(self.input.size(-2), self.other.size(-2)) > 25
         by_matmul = self.p == 2 and (self.mode == 1 or (not self.mode and has_many_rows))
         return not by_matmul and self.mode in (None, 0, 1, 2) and self.has_kernel_for(self.input, self.other)

@@ -8,14 +8,12 @@ import torch
 from torch import Tensor
 
 from ..checks.conditions import INT_OR_LONG, Condition
-from ..checks.screens import Range, Screen
-from ..checks.value_rule import value_rule
-from ..explain.invocation import Invocation
-from ..explain.kinds import Kind
+from ..checks.rule import FastPath, Range, value_rule
 from ..frames import argument_of, variables_of
-from ..reroute.ceilings import Ceilings, product, sizes
-from ..reroute.limit_rule import reroutes
-from ..reroute.sizes import Sizes
+from ..messages.invocation import Invocation
+from ..messages.kinds import Kind
+from ..reroute.rule import reroutes
+from ..reroute.sizes import Sizes, UpperBounds, product, sizes
 from ..runtime import stack
 from ..runtime.installed import BUILD
 from .segments import offsets_conditions
@@ -62,7 +60,7 @@ _ORDER = _OFFSETS._replace(kind=Kind.ORDER, size_of=None, ascends=True)
     "input",
     cpu_checks=True,
     calls="index_select gather",
-    screen=Screen([_IDS], unless=[_checked_before_renorm]),
+    fast_path=FastPath([_IDS], unless=[_checked_before_renorm]),
 )
 def embedding(weight: Tensor, input: Tensor, *_: Any, **out: Any) -> Iterator[Condition]:
     """`embedding`: each id lies in [0, rows). -1 is refused even when it is the `padding_idx`."""
@@ -115,7 +113,7 @@ def _bag_offsets(input: Tensor, offsets: Tensor, include_last_offset: bool) -> I
     "input offsets",
     reshaped=True,
     calls="index_add index_select",
-    screen=Screen([_OFFSETS, _ORDER, _IDS], unless=[_checked_before_renorm], has_assert=_BAG_ASSERTS),
+    fast_path=FastPath([_OFFSETS, _ORDER, _IDS], unless=[_checked_before_renorm], has_assert=_BAG_ASSERTS),
 )
 def embedding_bag(
     weight: Tensor,
@@ -146,7 +144,7 @@ def embedding_bag(
 class large_embedding_bag(Sizes):
     """`embedding_bag` on a huge table: with 64-bit ids."""
 
-    ceilings: ClassVar[Ceilings] = {"elements": [product(sizes("weight"))]}
+    upper_bounds: ClassVar[UpperBounds] = {"elements": [product(sizes("weight"))]}
 
     def __init__(
         self, weight: Tensor, input: Tensor, offsets: Tensor, by_frequency: bool = False, mode: int = 0, *_: Any

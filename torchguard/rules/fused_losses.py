@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from ..checks.conditions import Condition
-from ..checks.explicit_rule import LibraryFunction, explicit_rule
-from ..checks.value_rule import value_rule
-from ..explain.invocation import Invocation
-from ..explain.kinds import Kind
+from ..checks.rule import LibraryFunction, explicit_rule, value_rule
+from ..messages.invocation import Invocation
+from ..messages.kinds import Kind
 from ..runtime.tensors import holds_integers
 from .assertions import as_check_indices
 

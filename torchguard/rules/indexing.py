@@ -9,16 +9,15 @@ import torch
 from torch import Tensor
 
 from ..checks.conditions import INT_OR_LONG, LONG, Condition
-from ..checks.screens import Range, Screen
-from ..checks.value_rule import value_rule
-from ..explain.kinds import Kind
+from ..checks.rule import FastPath, Range, value_rule
+from ..messages.kinds import Kind
 from ..runtime import stack
 from ..runtime.installed import BUILD
 from ..runtime.tensors import TENSOR_LIKE, broadcast
 from .bounds import along_dim, as_on_cpu, bounds, determinism_wraps, one_slice, selects_elements, selects_slices
 
 _MASKS = (torch.bool, torch.uint8)
-_SUBSCRIPT = Screen([Range(Kind.INDEX, "index", "indices", size_of="input", wraps=True, shows_dim=True)])
+_SUBSCRIPT = FastPath([Range(Kind.INDEX, "index", "indices", size_of="input", wraps=True, shows_dim=True)])
 _WRITES_ALONG_DIM = along_dim(unless=[lambda: torch.are_deterministic_algorithms_enabled()])
 
 
@@ -49,7 +48,7 @@ def _subscript(input: Tensor, indices: Sequence[Tensor | None]) -> Iterator[Cond
         yield condition
 
 
-@value_rule("index", "index.Tensor index.Tensor_out", "indices", cpu_checks=True, screen=_SUBSCRIPT)
+@value_rule("index", "index.Tensor index.Tensor_out", "indices", cpu_checks=True, fast_path=_SUBSCRIPT)
 def index(input: Tensor, indices: Sequence[Tensor | None], **out: Any) -> Iterable[Condition]:
     """`x[i]`: each index lies in [-n, n). bool and uint8 tensors are masks. An empty result is legal."""
     first, shape = indices[0] if len(indices) == 1 else None, input.shape
@@ -58,7 +57,7 @@ def index(input: Tensor, indices: Sequence[Tensor | None], **out: Any) -> Iterab
     return _subscript(input, indices)
 
 
-@value_rule("index_put", "index_put index_put.out index_put_", "indices", cpu_checks=True, screen=_SUBSCRIPT)
+@value_rule("index_put", "index_put index_put.out index_put_", "indices", cpu_checks=True, fast_path=_SUBSCRIPT)
 def index_put(
     input: Tensor, indices: Sequence[Tensor | None], values: Tensor, *_: Any, **out: Any
 ) -> Iterable[Condition]:
@@ -73,7 +72,7 @@ def index_put(
     cpu_checks=True,
     takes_sparse=True,
     calls="gather",
-    screen=along_dim(),
+    fast_path=along_dim(),
 )
 def index_select(input: Tensor, dim: int, index: Tensor, **out: Any) -> Iterator[Condition]:
     """`index_select`: each index lies in [0, n), or in [-n, n) for a sparse tensor."""
@@ -91,7 +90,7 @@ def index_select(input: Tensor, dim: int, index: Tensor, **out: Any) -> Iterator
     "index",
     cpu_checks=True,
     calls="scatter index_put",
-    screen=_WRITES_ALONG_DIM,
+    fast_path=_WRITES_ALONG_DIM,
 )
 def index_add(
     input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1, **out: Any
@@ -121,7 +120,7 @@ def index_reduce(
     "index",
     cpu_checks=True,
     calls="index_put",
-    screen=_WRITES_ALONG_DIM,
+    fast_path=_WRITES_ALONG_DIM,
 )
 def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor, **out: Any) -> Iterator[Condition]:
     """`index_copy`: each index lies in [0, n), or in [-n, n) on CUDA in deterministic mode."""
@@ -135,7 +134,7 @@ def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor, **out: An
     index_fill.int_Tensor index_fill.int_Tensor_out index_fill_.int_Tensor""",
     "index",
     cpu_checks=True,
-    screen=along_dim(wraps=True),
+    fast_path=along_dim(wraps=True),
 )
 def index_fill(input: Tensor, dim: int, index: Tensor, value: Any, **out: Any) -> Iterator[Condition]:
     """`index_fill`: each index lies in [-n, n)."""
@@ -163,7 +162,7 @@ def _gathers_checked_targets() -> bool:
 
 
 @value_rule(
-    "gather", "gather gather.out", "index", cpu_checks=True, screen=along_dim(unless=[_gathers_checked_targets])
+    "gather", "gather gather.out", "index", cpu_checks=True, fast_path=along_dim(unless=[_gathers_checked_targets])
 )
 def gather(input: Tensor, dim: int, index: Tensor, **options: Any) -> Iterator[Condition]:
     """`gather`, and `take_along_dim` without a `dim`: each index lies in [0, n)."""
@@ -180,7 +179,7 @@ def gather(input: Tensor, dim: int, index: Tensor, **options: Any) -> Iterator[C
     "index",
     cpu_checks=True,
     calls="index_put",
-    screen=_WRITES_ALONG_DIM,
+    fast_path=_WRITES_ALONG_DIM,
 )
 def scatter(
     input: Tensor, dim: int, index: Tensor, src: Any, reduce: str = "sum", **options: Any

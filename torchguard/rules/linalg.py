@@ -1,4 +1,4 @@
-"""Solvers. Each is split where a limit is known, and rerun on the CPU when the GPU's routine fails."""
+"""Solvers. Each is split where a bug is known, and rerun on the CPU when the GPU's routine fails."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ..checks.conditions import Condition
 from ..checks.handlers import enforce_on
-from ..checks.value_rule import value_rule
-from ..explain.kinds import Kind
-from ..reroute.limit_rule import reroutes
+from ..checks.rule import value_rule
+from ..messages.kinds import Kind
+from ..reroute.rule import reroutes
 from ..reroute.sizes import Sizes
 from ..reroute.split import Axis, first_piece, split
 from ..runtime.tensors import broadcast

@@ -9,13 +9,11 @@ from torch import Tensor
 
 from ..checks.conditions import INT_OR_LONG, Condition
 from ..checks.handlers import enforce_on
-from ..checks.screens import Range, Screen
-from ..checks.value_rule import value_rule
-from ..explain.kinds import Kind
-from ..reroute.ceilings import OF_THE_INPUT
-from ..reroute.limit_rule import reroutes
+from ..checks.rule import FastPath, Range, value_rule
+from ..messages.kinds import Kind
 from ..reroute.losses import MEAN, NONE, loss_by_rows
-from ..reroute.sizes import Sizes
+from ..reroute.rule import reroutes
+from ..reroute.sizes import OF_THE_INPUT, Sizes
 from ..state.policy import own_work
 
 
@@ -30,12 +28,12 @@ def _takes_labels(input: Tensor, target: Tensor, weight: Tensor | None) -> bool:
     return target.shape in ((), (1,)) if len(shape) == 1 else target.shape == (shape[0], *shape[2:])
 
 
-def _classes_along(dim: int) -> Screen:
-    return Screen([Range(Kind.LABEL, "target", "target", size_of="input", dim=dim, ignore_in="ignore_index")])
+def _classes_along(dim: int) -> FastPath:
+    return FastPath([Range(Kind.LABEL, "target", "target", size_of="input", dim=dim, ignore_in="ignore_index")])
 
 
 @value_rule(
-    "cross_entropy", "nll_loss_forward nll_loss_forward.output", "target", cpu_checks=True, screen=_classes_along(-1)
+    "cross_entropy", "nll_loss_forward nll_loss_forward.output", "target", cpu_checks=True, fast_path=_classes_along(-1)
 )
 def cross_entropy(
     input: Tensor,
@@ -60,7 +58,7 @@ def cross_entropy(
     "target",
     cpu_checks=True,
     reshaped=True,
-    screen=_classes_along(1),
+    fast_path=_classes_along(1),
 )
 def spatial_cross_entropy(
     input: Tensor,
@@ -77,7 +75,7 @@ def spatial_cross_entropy(
 class large_cross_entropy(Sizes):
     """`cross_entropy`, `nll_loss`: split by rows, with one exact reduction at the end."""
 
-    ceilings = OF_THE_INPUT
+    upper_bounds = OF_THE_INPUT
 
     def __init__(
         self, input: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = MEAN, *_: Any

@@ -6,9 +6,8 @@ from typing import Any, ClassVar, Sequence
 
 from torch import Tensor
 
-from ..reroute.ceilings import ELEMENTS, Ceilings, Factor, Of, numbers, product, sizes
-from ..reroute.limit_rule import reroutes
-from ..reroute.sizes import Planes
+from ..reroute.rule import reroutes
+from ..reroute.sizes import ELEMENTS, Factor, Of, Planes, UpperBounds, numbers, product, sizes
 from ..reroute.split import Axis
 
 
@@ -19,7 +18,7 @@ class _Pooling(Planes):
 
 
 class _Windows(_Pooling):
-    ceilings: ClassVar[Ceilings] = {"elements": [ELEMENTS], "padding": [product(Factor(Of.LARGEST, "padding"))]}
+    upper_bounds: ClassVar[UpperBounds] = {"elements": [ELEMENTS], "padding": [product(Factor(Of.LARGEST, "padding"))]}
 
     def __init__(
         self, input: Tensor, kernel_size: Any, stride: Any = (), padding: Any = (0,), *_: Any, **__: Any
@@ -33,7 +32,7 @@ class _Windows(_Pooling):
 
 class _WindowsBackward(_Windows):
     is_backward_kernel = True
-    ceilings: ClassVar[Ceilings] = {}
+    upper_bounds: ClassVar[UpperBounds] = {}
 
     def __init__(self, grad: Tensor, input: Tensor, *rest: Any) -> None:
         super().__init__(input, *rest)
@@ -64,7 +63,7 @@ class avg_pool3d_backward(_WindowsBackward):
 
 
 class _Adaptive(_Pooling):
-    ceilings: ClassVar[Ceilings] = {
+    upper_bounds: ClassVar[UpperBounds] = {
         "elements": [ELEMENTS, product(sizes("input", stop=-2), numbers("output_size"))],
         "span": [product(sizes("input", start=-2), numbers("output_size"))],
         "shared_bytes": [product(sizes("input", start=-1), times=16), product(numbers("output_size"), times=16)],
@@ -88,7 +87,7 @@ class _Adaptive(_Pooling):
 
 class _AdaptiveBackward(_Adaptive):
     is_backward_kernel = True
-    ceilings: ClassVar[Ceilings] = {}
+    upper_bounds: ClassVar[UpperBounds] = {}
 
     def __init__(self, grad: Tensor, input: Tensor, *_: Any) -> None:
         super().__init__(input, grad.shape[-2:])
@@ -122,7 +121,7 @@ class adaptive_max_pool_backward(_AdaptiveBackward):
 class fractional_max_pool(Planes):
     """`fractional_max_pool2d`, `3d`: split by batch and channels."""
 
-    ceilings: ClassVar[Ceilings] = {"planes": [product(sizes("input", stop=2))]}
+    upper_bounds: ClassVar[UpperBounds] = {"planes": [product(sizes("input", stop=2))]}
 
     def __init__(self, input: Tensor, kernel_size: Any, output_size: Any, random_samples: Tensor) -> None:
         self.input, self.samples = input, random_samples

@@ -8,17 +8,16 @@ import torch
 from torch import Tensor
 
 from ..checks.conditions import Condition
-from ..checks.value_rule import value_rule
-from ..explain.kinds import Kind
+from ..checks.rule import value_rule
+from ..messages.kinds import Kind
 from ..reroute import layout
-from ..reroute.ceilings import ELEMENTS, Ceilings, Factor, Of, numbers, product, sizes
-from ..reroute.limit_rule import reroutes
-from ..reroute.sizes import Planes, Sizes
+from ..reroute.rule import reroutes
+from ..reroute.sizes import ELEMENTS, Factor, Of, Planes, Sizes, UpperBounds, numbers, product, sizes
 from ..reroute.split import Axis
 
 
 class _Padding(Planes):
-    ceilings: ClassVar[Ceilings] = {
+    upper_bounds: ClassVar[UpperBounds] = {
         "elements": [product(sizes("input"), numbers("padding"))],
         "planes": [product(sizes("input", stop=2))],
         "reach": [product(Factor(Of.EXTENT, "input"))],
@@ -73,7 +72,9 @@ class replication_pad3d(_Padding):
 
 
 class _Resizing(Planes):
-    ceilings: ClassVar[Ceilings] = {"elements": [ELEMENTS, product(sizes("input", stop=2), numbers("output_size"))]}
+    upper_bounds: ClassVar[UpperBounds] = {
+        "elements": [ELEMENTS, product(sizes("input", stop=2), numbers("output_size"))]
+    }
 
     def __init__(self, input: Tensor, output_size: Sequence[int], *_: Any) -> None:
         self.input, self.output_size = input, output_size
@@ -109,7 +110,7 @@ class antialiased(_Resizing):
 class grid_sample(Sizes):
     """`grid_sample`: split by batch."""
 
-    ceilings: ClassVar[Ceilings] = {"batch": [product(sizes("input", stop=1))]}
+    upper_bounds: ClassVar[UpperBounds] = {"batch": [product(sizes("input", stop=1))]}
 
     def __init__(self, input: Tensor, grid: Tensor, interpolation: int, padding: int, align_corners: bool) -> None:
         self.input, self.grid, self.suits_cudnn = input, grid, interpolation == padding == 0 and align_corners

@@ -9,16 +9,14 @@ import torch
 from torch import Tensor
 
 from ..reroute import layout
-from ..reroute.ceilings import ELEMENTS, Ceilings, Factor, Of, numbers, product, sizes
-from ..reroute.limit_rule import reroutes
-from ..reroute.sizes import AlongOneDim, Sizes
-from ..reroute.split import Axis
-from ..reroute.tiles import plan
+from ..reroute.rule import reroutes
+from ..reroute.sizes import ELEMENTS, AlongOneDim, Factor, Of, Sizes, UpperBounds, numbers, product, sizes
+from ..reroute.split import Axis, plan
 from ..runtime.tensors import needs_grad
 
 
 class _Norm(Sizes):
-    ceilings: ClassVar[Ceilings] = {"elements": [ELEMENTS], "rows": [product(sizes("input", stop=-1))]}
+    upper_bounds: ClassVar[UpperBounds] = {"elements": [ELEMENTS], "rows": [product(sizes("input", stop=-1))]}
 
     def __init__(self, input: Tensor, normalized_shape: Sequence[int], *_: Any) -> None:
         self.input, self.row_shape, self.elements = input, normalized_shape, input.numel()
@@ -85,8 +83,8 @@ class rms_norm(_Norm):
 class softmax(AlongOneDim):
     """`softmax`, `log_softmax`: split along the other dimensions, or with one column of padding."""
 
-    ceilings: ClassVar[Ceilings] = {
-        **AlongOneDim.ceilings,
+    upper_bounds: ClassVar[UpperBounds] = {
+        **AlongOneDim.upper_bounds,
         "odd_float64_width": [product(sizes("input"), Factor(Of.IS_FLOAT64, "input"))],
     }
 
@@ -129,7 +127,9 @@ class arange(Sizes):
     """`arange`: filled a stretch at a time."""
 
     writes_out_itself = True
-    ceilings: ClassVar[Ceilings] = {"elements": [product(numbers("start"), numbers("end"), Factor(Of.INVERSE, "step"))]}
+    upper_bounds: ClassVar[UpperBounds] = {
+        "elements": [product(numbers("start"), numbers("end"), Factor(Of.INVERSE, "step"))]
+    }
 
     def __init__(self, start: Any, end: Any, step: Any = 1, *, out: Tensor) -> None:
         self.input, self.start, self.end, self.step = out, start, end, step

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ..checks.conditions import ABOVE_ZERO, Condition
-from ..checks.value_rule import value_rule
-from ..explain.kinds import Kind
+from ..checks.rule import value_rule
+from ..messages.kinds import Kind
 
 
 @value_rule("multinomial", "multinomial multinomial.out", "input")

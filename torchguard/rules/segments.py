@@ -7,8 +7,8 @@ from typing import Any, Iterator
 from torch import Tensor
 
 from ..checks.conditions import INT_OR_LONG, Condition, decreases_in
-from ..checks.value_rule import value_rule
-from ..explain.kinds import Kind
+from ..checks.rule import value_rule
+from ..messages.kinds import Kind
 
 
 def offsets_conditions(

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ..checks.conditions import INT_OR_LONG, Condition
-from ..checks.value_rule import value_rule
-from ..explain.kinds import Kind
+from ..checks.rule import value_rule
+from ..messages.kinds import Kind
 from .segments import offsets_conditions
 
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import re
 import threading
-from typing import Iterator
+import weakref
+from typing import Any, Callable, Iterator
 
 import torch
 
-from ..state.faults import is_interruption, unless_it_fails
+from ..state.internal_errors import is_interruption, unless_it_fails
 from . import internals
-from .captures import captures
+from .patching import Patches
 
 CURRENT = torch.device("cuda")
 _DEVICE_ERROR = (
@@ -68,7 +69,7 @@ def is_dead(device: torch.device = CURRENT) -> bool:
 
 
 def is_capturing() -> bool:
-    """Whether any stream is. A wait for the device, even from another thread, would then break that capture."""
+    """Whether any stream is. A sync for the device, even from another thread, would then break that capture."""
     if not torch.cuda.is_initialized():
         return False
     return bool(captures.underway) or unless_it_fails(internals.cuda.stream_is_capturing) is True  # a lost one fails
@@ -119,3 +120,48 @@ def waits_allowed() -> Iterator[None]:
             mute.users -= 1
             if not mute.users:
                 torch.cuda.set_sync_debug_mode(mute.mode)
+
+
+class Captures:
+    """The CUDA graphs that any thread has begun to capture in Python. Meanwhile nothing may sync, or pin memory."""
+
+    def __init__(self) -> None:
+        self.underway: set[weakref.ref[Any]] = set()  # the graphs; one that is freed unfinished leaves by itself
+        self._before_capture: Callable[[], None] = lambda: None
+        self._patches = Patches()
+        self._lock = threading.Lock()
+
+    def watch(self, before_capture: Callable[[], None]) -> None:
+        if self._patches:  # every block comes here, and a forked child must not inherit the lock held
+            return
+        with self._lock:
+            if not self._patches and hasattr(torch.cuda, "CUDAGraph"):
+                self._before_capture = before_capture
+                self._patches.wrap(torch.cuda.CUDAGraph, "capture_begin", self._begin)
+                self._patches.wrap(torch.cuda.CUDAGraph, "capture_end", self._end)
+
+    def unwatch(self) -> None:
+        with self._lock:
+            self._patches.undo()
+            self.underway.clear()
+
+    def _begin(self, begin: Callable[..., Any], graph: Any, args: Any, kwargs: Any) -> Any:
+        if weakref.ref(graph) in self.underway:
+            return begin(*args, **kwargs)  # which torch refuses
+        if not self.underway:
+            self._before_capture()
+        try:
+            self.underway.add(weakref.ref(graph, self.underway.discard))
+            return begin(*args, **kwargs)
+        except BaseException:
+            self.underway.discard(weakref.ref(graph))
+            raise
+
+    def _end(self, end: Callable[..., Any], graph: Any, args: Any, kwargs: Any) -> Any:
+        try:
+            return end(*args, **kwargs)
+        finally:
+            self.underway.discard(weakref.ref(graph))
+
+
+captures = Captures()

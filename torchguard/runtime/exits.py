@@ -13,7 +13,7 @@ import weakref
 from types import FrameType
 from typing import Any, Callable, NoReturn
 
-from ..state.faults import attempt, signal_handed_to
+from ..state.internal_errors import attempt, signal_handed_to
 from . import stack
 
 _RETURNS = {opcode.opmap.get(name) for name in ("RETURN_VALUE", "RETURN_CONST")}

@@ -118,7 +118,7 @@ def sites() -> Iterator[Site]:
 
 
 def site() -> Site:
-    """The first of `sites()`. Every wait is counted by it, so it makes no generator."""
+    """The first of `sites()`. Every sync is counted by it, so it makes no generator."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and roles[frame.f_code.co_filename] in _NOT_THE_PROGRAMS:
         frame = frame.f_back

@@ -9,7 +9,7 @@ from typing import Any, Callable, Iterator, Sequence, Tuple
 import torch
 
 from . import internals
-from .installed import BUILD
+from .installed import BUILD, HAS_DISPATCHER_HOOKS
 
 Shape = Tuple[int, ...]
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -17,7 +17,7 @@ _INTEGER_NAMES = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32"
 _INTEGERS = tuple(getattr(torch, name) for name in _INTEGER_NAMES if hasattr(torch, name))
 
 
-class Outline:
+class TensorMeta:
     """A tensor without its data: all that a rule or a message needs of one whose values it does not read."""
 
     __slots__ = ("device", "dtype", "shape")
@@ -28,7 +28,7 @@ class Outline:
         self.dtype, self.device = dtype, device
 
     @classmethod
-    def of(cls, tensor: torch.Tensor | Outline) -> Outline:
+    def of(cls, tensor: torch.Tensor | TensorMeta) -> TensorMeta:
         return cls(tensor.shape, tensor.dtype, tensor.device)
 
     @property
@@ -48,7 +48,7 @@ class Outline:
         return self.dtype.is_floating_point
 
 
-TENSOR_LIKE = (torch.Tensor, Outline)
+TENSOR_LIKE = (torch.Tensor, TensorMeta)
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
@@ -130,3 +130,12 @@ def holds_its_data(tensor: torch.Tensor) -> bool:
     if not (is_dense(tensor) and tensor.numel()):
         return False
     return BUILD.release < (2, 0) or tensor.untyped_storage().nbytes() > 0
+
+
+def extremes(values: torch.Tensor) -> tuple[float, float]:
+    """The least value and the greatest. Both are NaN if any value is."""
+    if HAS_DISPATCHER_HOOKS:
+        least, most = torch.aminmax(values)
+        return least.item(), most.item()
+    values = widened(values)  # older reductions may lose a NaN, or lack float16
+    return (math.nan, math.nan) if (values != values).any() else (values.min().item(), values.max().item())

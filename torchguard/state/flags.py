@@ -43,6 +43,9 @@ def wants_the_front() -> bool:
 
 class Flags:
     def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
         self.run: RunOptions | None = None
         self.arguments: dict[str, Any] = {}  # for `enable` and `guard`
         self.reports: tuple[Report, ...] = ()  # that of `--report`, which covers every block

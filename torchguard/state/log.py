@@ -15,3 +15,7 @@ def tell_once(message: str, error: BaseException | None = None) -> None:
     if message not in _told:
         _told.add(message)
         logger.warning("%s", message, exc_info=error)
+
+
+def forget_what_was_told() -> None:
+    _told.clear()

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ...checks.explicit_rule import ExplicitRule
+from ...checks.rule import ExplicitRule
 from ...rules import assertions
 from ...runtime import internals
 from ...runtime.calls import current_policy

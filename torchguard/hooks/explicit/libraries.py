@@ -13,7 +13,7 @@ from typing import Any, Callable, NamedTuple
 import torch
 import wrapt
 
-from ...checks.explicit_rule import LibraryFunction
+from ...checks.rule import LibraryFunction
 from ...rules.fused_losses import LIBRARIES
 from ...runtime.calls import Args, Options
 from ...runtime.patching import Patches
@@ -59,7 +59,7 @@ def remove() -> None:
     _seen.clear()
 
 
-class _Source(NamedTuple):
+class _ArgumentPlace(NamedTuple):
     """Where a call has one argument of the rule. `Signature.bind` would do, but Dynamo cannot follow it everywhere."""
 
     types: Any
@@ -70,13 +70,13 @@ class _Source(NamedTuple):
 
 def _checking(function: Function, entry: LibraryFunction, title: str) -> Function:
     """A plain function, since Dynamo would break the graph at one of wrapt's."""
-    rule, sources = entry.rule, _sources(entry, inspect.signature(function))
+    rule, places = entry.rule, _places_of(entry, inspect.signature(function))
     unknown = f"the labels of {title}, whose arguments are not those that it knows"
 
     @functools.wraps(function)
     def checked(*args: Any, **kwargs: Any) -> Any:
         if is_due(rule.name):
-            arguments = _arguments(sources, args, kwargs)
+            arguments = _arguments(places, args, kwargs)
             if arguments:
                 ask(rule, *arguments)
             else:
@@ -86,31 +86,31 @@ def _checking(function: Function, entry: LibraryFunction, title: str) -> Functio
     return checked
 
 
-def _sources(entry: LibraryFunction, signature: inspect.Signature) -> list[_Source]:
+def _places_of(entry: LibraryFunction, signature: inspect.Signature) -> list[_ArgumentPlace]:
     """Empty for a signature that is not known."""
     parameters, needed = signature.parameters, set(entry.passes.values())
     is_plain = all(parameter.kind is parameter.POSITIONAL_OR_KEYWORD for parameter in parameters.values())
     if not (is_plain and needed <= set(parameters) <= needed | set(entry.others.split())):
         return []
-    sources, own_parameters = [], inspect.signature(entry.rule.definition).parameters
+    places, own_parameters = [], inspect.signature(entry.rule.definition).parameters
     for declaration in entry.rule.schema.split(","):
         kind, argument = declaration.split()
         if argument in entry.passes:
             name = entry.passes[argument]
-            sources.append(_Source(_TYPES[kind], parameters[name].default, list(parameters).index(name), name))
+            places.append(_ArgumentPlace(_TYPES[kind], parameters[name].default, list(parameters).index(name), name))
         else:
             fixed = entry.passes["target"] if argument == "name" else own_parameters[argument].default
-            sources.append(_Source(_TYPES[kind], fixed))
-    return sources
+            places.append(_ArgumentPlace(_TYPES[kind], fixed))
+    return places
 
 
-def _arguments(sources: list[_Source], args: Args, kwargs: Options) -> list[Any]:
+def _arguments(places: list[_ArgumentPlace], args: Args, kwargs: Options) -> list[Any]:
     values = []
-    for source in sources:
-        value = args[source.position] if 0 <= source.position < len(args) else kwargs.get(source.name, source.default)
+    for place in places:
+        value = args[place.position] if 0 <= place.position < len(args) else kwargs.get(place.name, place.default)
         if isinstance(value, numbers.Integral):
-            value = bool(value) if isinstance(source.default, bool) else int(value)
-        if not isinstance(value, source.types):
+            value = bool(value) if isinstance(place.default, bool) else int(value)
+        if not isinstance(value, place.types):
             return []
         values.append(value)
     return values

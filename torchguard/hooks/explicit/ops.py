@@ -8,7 +8,7 @@ import torch
 import torch.fx
 
 from ... import rules
-from ...checks.explicit_rule import ExplicitRule
+from ...checks.rule import ExplicitRule
 from .serving import serve
 
 # Never removed: graphs that were compiled while the guard was installed go on calling them.

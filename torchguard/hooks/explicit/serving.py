@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from ...checks.explicit_rule import ExplicitRule
 from ...checks.handlers import enforce_on
+from ...checks.rule import ExplicitRule
 from ...runtime import internals
 from ...runtime.calls import Args, current_policy
 from ...runtime.tensors import is_dense
-from ...state.faults import attempt
+from ...state.internal_errors import attempt
 from .. import inductor
 
 UNREADABLE = "values in a sparse or nested tensor, or in a tensor subclass that hides them"

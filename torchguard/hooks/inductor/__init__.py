@@ -18,14 +18,13 @@ from ...runtime import internals, stack
 from ...runtime.calls import Args, Rule
 from ...runtime.patching import Patches
 from ...state import policy
-from ...state.faults import attempt, unless_it_fails
+from ...state.internal_errors import attempt, unless_it_fails
 from ...version import __version__
 from .fused_call import TASK
 
 UNKNOWN_INDUCTOR = "compiled code, because this torch's Inductor is not as torchguard knows it"
 
 _patches = Patches()
-_undo_composites: list[Callable[[], None]] = []
 _state = SimpleNamespace(wanted=False, checked_graphs=0, graphs_at_install=0)
 
 
@@ -71,7 +70,7 @@ def _with_own_cache_key(wrapped: Callable[..., Any], details: Any, args: Any, kw
     def key() -> object:
         if internals.inductor.is_compiling_for_elsewhere(stack.frames()):
             return None
-        return __version__, tracing.origins_digest(args[0] if args else kwargs.get("gm"))
+        return __version__, tracing.call_sites_digest(args[0] if args else kwargs.get("gm"))
 
     wrapped(*args, **kwargs)
     if (own_key := attempt(key, TASK)) is not None:
@@ -107,7 +106,7 @@ def _wrap_python_composites() -> None:
     for name, rule in VALUE_RULES.items():
         if not rule.above_autograd and (op := internals.dispatch.find_op(name)) is not None:
             wrap = functools.partial(functools.partial, trace_composite, op, rule)
-            _undo_composites.append(_wrap_python_autograd_kernels(op, wrap))
+            _patches.on_undo(_wrap_python_autograd_kernels(op, wrap))
 
 
 def _wrap_python_autograd_kernels(op: Any, wrap: Callable[[Any], Any]) -> Callable[[], None]:
@@ -134,8 +133,6 @@ def remove() -> None:
         0, internals.dynamo.compiled_graph_count() - _state.graphs_at_install
     )  # they keep their checks
     _patches.undo()
-    while _undo_composites:
-        _undo_composites.pop()()
 
 
 def unchecked_graph_count() -> int:

@@ -8,10 +8,10 @@ from typing import Any, Iterator, NamedTuple, Sequence
 
 import torch
 
-from ...runtime.origin import Traced
-from ...runtime.tensors import Outline
+from ...runtime.call_sites import Traced
+from ...runtime.tensors import TensorMeta
 
-TASK = "adding checks to a compiled graph"  # as a fault of our own is reported
+TASK = "adding checks to a compiled graph"  # as an internal error is reported
 
 
 class FusedCall(NamedTuple):
@@ -24,7 +24,7 @@ class FusedCall(NamedTuple):
     unchecked: str = ""  # the reason; such a call has no arguments
 
     @property
-    def origin(self) -> Traced:
+    def call_site(self) -> Traced:
         return Traced(*self.traced)
 
 
@@ -64,7 +64,7 @@ def put_together(
         return next(sizes)
     shape = torch.Size([next(sizes) for _ in range(form["rank"])])
     if "dtype" in form:
-        return Outline(shape, getattr(torch, form["dtype"]), torch.device(form["device"]))
+        return TensorMeta(shape, getattr(torch, form["dtype"]), torch.device(form["device"]))
     tensor = next(tensors)
     if tensor.shape == shape:
         return tensor

@@ -10,13 +10,13 @@ import torch.fx
 
 from ... import rules
 from ...checks.enforcing import enforce
-from ...checks.request import Request
-from ...checks.value_rule import ValueRule
+from ...checks.guarded_call import GuardedCall
+from ...checks.rule import ValueRule
 from ...runtime import internals
+from ...runtime.call_sites import Traced
 from ...runtime.calls import current_policy
-from ...runtime.origin import Traced
 from ...state import policy
-from ...state.faults import attempt
+from ...state.internal_errors import attempt
 from .fused_call import FusedCall, decode, put_together
 
 VALUE_RULES = {op: rule for op, rule in rules.by_op(rules.RULES).items() if isinstance(rule, ValueRule)}
@@ -24,12 +24,14 @@ VALUE_RULES = {op: rule for op, rule in rules.by_op(rules.RULES).items() if isin
 
 @functools.lru_cache(maxsize=4096)
 def _decoded(calls: str) -> list[tuple[FusedCall, ValueRule, Traced]]:
-    return [(call, VALUE_RULES[call.op], call.origin) for call in decode(calls)]
+    return [(call, VALUE_RULES[call.op], call.call_site) for call in decode(calls)]
 
 
-def _requests(active: policy.Policy, tensors: list[torch.Tensor], sizes: list[int], calls: str) -> Iterator[Request]:
+def _guarded_calls(
+    active: policy.Policy, tensors: list[torch.Tensor], sizes: list[int], calls: str
+) -> Iterator[GuardedCall]:
     supplies = iter(tensors), iter(sizes)
-    for call, rule, origin in _decoded(calls):
+    for call, rule, call_site in _decoded(calls):
         passed: dict[int, torch.Size] = {}
         args = put_together(call.args, *supplies, passed)
         kwargs = {name: put_together(form, *supplies, passed) for name, form in call.kwargs.items()}
@@ -41,16 +43,18 @@ def _requests(active: policy.Policy, tensors: list[torch.Tensor], sizes: list[in
             active.count_check(rule.name)
             namespace, _, name = call.op.rpartition("::")
             op_path = f"torch.ops.{namespace or 'aten'}.{name}" + ("" if "." in name else ".default")
-            yield Request(rule, op_path, args, kwargs, origin, passed)
+            yield GuardedCall(rule, op_path, args, kwargs, call_site, passed)
 
 
 def _enforce_rules(tensors: list[torch.Tensor], sizes: list[int], calls: str, device: torch.device) -> torch.Tensor:
     active = current_policy()
     if active is not None:
         with policy.own_work():
-            requests = attempt(lambda: list(_requests(active, tensors, sizes, calls)), "checking compiled code")
-            if requests:
-                enforce(active, requests)
+            guarded_calls = attempt(
+                lambda: list(_guarded_calls(active, tensors, sizes, calls)), "checking compiled code"
+            )
+            if guarded_calls:
+                enforce(active, guarded_calls)
     return _token(device)
 
 

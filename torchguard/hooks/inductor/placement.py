@@ -123,7 +123,7 @@ def _chain(bookmarked: Node, tensor: Any) -> list[Node]:
 
 
 def _insert_check(graph: Graph, group: list[_Bookmarked]) -> None:
-    """One op, and so one wait, for the whole group, where its first call is."""
+    """One op, and so one sync, for the whole group, where its first call is."""
     first = group[0].node
     order = {node: at for at, node in enumerate(graph.nodes)}
     for node in sorted(

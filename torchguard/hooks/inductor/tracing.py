@@ -13,12 +13,12 @@ import torch
 import torch.fx.traceback
 from torch.fx import GraphModule
 
-from ...runtime import internals, stack, whole_graph
+from ...runtime import fullgraph, internals, stack
+from ...runtime.call_sites import Traced
 from ...runtime.calls import Args, Options, Rule
-from ...runtime.origin import Traced
 from ...runtime.tensors import tensors_in
 from ...state import policy
-from ...state.faults import attempt
+from ...state.internal_errors import attempt
 from .fused_call import TASK, FusedCall, encode, take_apart
 from .graph_ops import VALUE_RULES, bookmark, enforce_rules
 
@@ -57,11 +57,7 @@ def _bookmark_if_guarded(proxy_mode: Any, op: Any, args: Args, kwargs: Options) 
 
 def bookmark_call(op: Any, rule: Any, args: Args, kwargs: Options) -> None:
     meta = torch.fx.traceback.get_current_meta()
-    if (
-        internals.autograd.is_in_builtin_backward()
-        or whole_graph.is_paused(meta)
-        or _selects_by_masks_alone(rule, args)
-    ):
+    if internals.autograd.is_in_builtin_backward() or fullgraph.is_paused(meta) or _selects_by_masks_alone(rule, args):
         return
     wrappers = around_composite.__code__, around_decomposition.__code__
     depth = sum(frame.f_code in wrappers for frame, _ in traceback.walk_stack(sys._getframe()))
@@ -87,7 +83,7 @@ def add_explicit_check(rule: Rule, args: Args, can_bookmark: bool) -> None:
     if internals.inductor.enclosing_higher_order_ops(stack.frames()) is not None:
         if can_bookmark:
             bookmark_call(internals.dispatch.find_op(op_name), rule, args, {})
-    elif not whole_graph.is_paused(torch.fx.traceback.get_current_meta()):
+    elif not fullgraph.is_paused(torch.fx.traceback.get_current_meta()):
         _add_to_graph(_enforce_in_place, op_name, rule, args, {})
 
 
@@ -102,8 +98,8 @@ def _add_to_graph(add: Callable[..., Any], op_name: str, rule: Any, args: Args, 
     forms = [take_apart(value, name in rule.reads, tensors, sizes) for name, value in zip(names, args)]
     options = {name: take_apart(value, name in rule.reads, tensors, sizes) for name, value in kwargs.items()}
     if tensors and all(tensor.layout == torch.strided for tensor in tensors_in(args)):
-        origin = _origin(torch.fx.traceback.get_current_meta())
-        call = FusedCall(op_name, forms, options, origin._replace(function="") if rule.is_explicit else origin)
+        call_site = _call_site_of(torch.fx.traceback.get_current_meta())
+        call = FusedCall(op_name, forms, options, call_site._replace(function="") if rule.is_explicit else call_site)
         with torch.no_grad():
             add(tensors, sizes, encode([call]))
 
@@ -117,7 +113,7 @@ def _selects_by_masks_alone(rule: Any, args: Args) -> bool:
     return isinstance(subscript, (list, tuple)) and all(index.element_size() == 1 for index in tensors_in(subscript))
 
 
-def _origin(meta: Mapping[str, Any]) -> Traced:
+def _call_site_of(meta: Mapping[str, Any]) -> Traced:
     lines = [(file, int(line)) for file, line in re.findall(r'File "(.*)", line (\d+)', meta.get("stack_trace") or "")]
     # The source of a module is such as L['self']._modules['wpe'].
     source, kind = [("", ""), *(meta.get("nn_module_stack") or {}).values()][-1]
@@ -137,8 +133,10 @@ def _function_name(meta: Mapping[str, Any]) -> str:
     return "" if "." in name and function not in _SUBSCRIPTS else name.lstrip("_")
 
 
-def origins_digest(module: Any) -> str:
+def call_sites_digest(module: Any) -> str:
     """Changes whenever anything changes that a check would quote, or that pauses one."""
     graphs = [part.graph for part in module.modules() if isinstance(part, GraphModule)] if module is not None else []
-    origins = [(_origin(node.meta), whole_graph.is_paused(node.meta)) for graph in graphs for node in graph.nodes]
-    return hashlib.sha256(repr(origins).encode()).hexdigest()
+    call_sites = [
+        (_call_site_of(node.meta), fullgraph.is_paused(node.meta)) for graph in graphs for node in graph.nodes
+    ]
+    return hashlib.sha256(repr(call_sites).encode()).hexdigest()

@@ -9,7 +9,7 @@ from typing import Any, Callable, Iterator, NamedTuple
 
 import torch
 
-from ...state.faults import unless_it_fails
+from ...state.internal_errors import unless_it_fails
 from .names import lookup, never, private
 
 CustomBackward = private("torch.autograd.function.BackwardCFunction", (1, 5))
@@ -20,15 +20,15 @@ _current_pass = private("torch._C._current_graph_task_id", (2, 0))
 _is_in_tls = private("torch._C._is_key_in_tls", (2, 4)) or never
 _get_from_tls = private("torch._C._get_obj_in_tls", (2, 4))
 _SHOWS_HOOKS = lookup("torch._C._autograd.SavedTensor.unpack_hook") is not None
-RUN_ENGINE = "_engine_run_backward"  # in `torch.autograd`, for both `backward` and `grad`
-private(f"torch.autograd.{RUN_ENGINE}", (2, 4))
-BACKWARD = RUN_ENGINE if hasattr(torch.autograd, RUN_ENGINE) else "backward"
+_RUN_ENGINE = "_engine_run_backward"  # in `torch.autograd`, for both `backward` and `grad`
+private(f"torch.autograd.{_RUN_ENGINE}", (2, 4))
+BACKWARD = _RUN_ENGINE if hasattr(torch.autograd, _RUN_ENGINE) else "backward"
 
 
 def arguments_of_backward(args: Any, kwargs: Any) -> tuple[Any, Any, bool]:
     """Of a call of `BACKWARD`: the roots, the inputs if any were named, and whether it adds to their `.grad`."""
     roots = args[0] if args else kwargs.get("tensors", ())
-    at = 4 if BACKWARD == RUN_ENGINE else 5
+    at = 4 if BACKWARD == _RUN_ENGINE else 5
     inputs = args[at] if len(args) > at else kwargs.get("inputs")
     return [roots] if isinstance(roots, torch.Tensor) else roots, inputs, kwargs.get("accumulate_grad", True)
 

@@ -1,4 +1,4 @@
-"""The dispatcher: keys, kernels and schemas."""
+"""The dispatcher and its ops: keys, kernels, schemas, private ops, and TorchScript's table of built-ins."""
 
 from __future__ import annotations
 
@@ -80,3 +80,28 @@ def forget_routes(op: Any) -> None:
 def signature_of(op: Any) -> str:
     """Its schema, without its name."""
     return "(" + str(op._schema).partition("(")[2]
+
+
+choose_attention_backend = private("torch._fused_sdp_choice", (2, 0))  # returns a number of SDPBackend
+cdist_backward = private("torch.ops.aten._cdist_backward", (1, 5))
+
+
+def foreach(name: str) -> Any:
+    """The op that does this to a list of tensors in a few launches."""
+    return getattr(torch, f"_foreach_{name}")
+
+
+def path_of(name: str) -> str:
+    """Where a function lives that is named as in `torch`, or as "_nn.name" for the inner functions of `torch.nn`."""
+    return f"torch._C.{name}" if name.startswith("_nn.") else f"torch.{name}"
+
+
+_find_builtin = private("torch.jit._builtins._find_builtin", (1, 5), (2, 15))
+_register_builtin = private("torch.jit._builtins._register_builtin", (1, 5), (2, 15))
+
+
+def copy_binding(original: object, replacement: object) -> None:
+    """Make TorchScript compile a call of `replacement` as it compiles a call of `original`."""
+    op = _find_builtin and _find_builtin(original)
+    if op is not None:
+        _register_builtin(replacement, op)

@@ -1,0 +1,1 @@
+"""`torchguard doctor`."""

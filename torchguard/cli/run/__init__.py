@@ -1,0 +1,1 @@
+"""`torchguard run`: the command, and what it does in each guarded process."""

@@ -1,1 +1,0 @@
-"""Findings into words: messages, hints and reproducers."""

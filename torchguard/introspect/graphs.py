@@ -1,0 +1,32 @@
+"""The one walk of an autograd graph."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Iterable, Iterator
+
+from ..runtime import internals
+
+MOST_NODES = 50_000
+
+
+def nodes_from(
+    roots: Iterable[Any],
+    most: float = MOST_NODES,
+    follows: Callable[[Any, tuple[Any, int]], bool] | None = None,
+) -> Iterator[Any]:
+    """Nearest first. `follows` is given a node and one of its edges, and says whether to go along that."""
+    found = [root for root in dict.fromkeys(roots) if root is not None]
+    seen = {None, *found}
+    for count, node in enumerate(found):
+        if count >= most:
+            return
+        yield node
+        for edge in internals.autograd.next_edges(node):
+            if edge[0] not in seen and (follows is None or follows(node, edge)):
+                seen.add(edge[0])
+                found.append(edge[0])
+
+
+def leaves_from(roots: Iterable[Any], most: float = MOST_NODES) -> Iterator[Any]:
+    """The tensors that the graph gives gradients to, nearest first."""
+    return (node.variable for node in nodes_from(roots, most) if internals.autograd.is_a_leaf(node))

@@ -1,0 +1,121 @@
+"""The source of what a frame is running, as a syntax tree."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+import linecache
+from types import FrameType
+from typing import Any, Iterator, NamedTuple
+
+from ..runtime.stack import Site
+from ..state.internal_errors import unless_it_fails
+
+_OPERATIONS = (ast.Call, ast.BinOp, ast.Compare, ast.Subscript)
+_SCOPES: dict[str, type[ast.expr]] = {  # by the name of their code
+    "<lambda>": ast.Lambda,
+    "<listcomp>": ast.ListComp,
+    "<setcomp>": ast.SetComp,
+    "<dictcomp>": ast.DictComp,
+    "<genexpr>": ast.GeneratorExp,
+}
+
+
+class SourceRange(NamedTuple):
+    start: tuple[int, int]  # a line and a column
+    end: tuple[int, int]
+
+
+class Place(NamedTuple):
+    """Where a frame was when the error passed. By now it may have gone on to a `finally` or to the end of a `with`."""
+
+    frame: FrameType
+    line: int
+    instruction: int
+
+    @property
+    def site(self) -> Site:
+        return Site(self.frame.f_code.co_filename, self.line)
+
+
+def enclosing_statements(place: Place) -> list[ast.stmt]:
+    """Outermost first. There are none without the source."""
+    text = "".join(linecache.getlines(place.site.file, place.frame.f_globals))
+    node: Any = unless_it_fails(lambda: ast.parse(text))
+    span = _span_of(place)
+    found: list[ast.stmt] = []
+    while isinstance(node, ast.AST):
+        found += [node] if isinstance(node, ast.stmt) else []
+        inner = (child for child in ast.iter_child_nodes(node) if not isinstance(child, ast.expr))
+        on_the_line: list[Any] = [child for child in inner if _spans(child, place.line)]
+        if span is not None and on_the_line[1:]:  # statements that semicolons divide
+            on_the_line = [child for child in on_the_line if isinstance(child, ast.stmt) and _encloses(child, span)]
+        node = on_the_line[0] if on_the_line else None
+    return found
+
+
+def _spans(node: ast.AST, line: int) -> bool:
+    if not hasattr(node, "lineno"):  # as a `case` of a `match`
+        return any(_spans(child, line) for child in ast.iter_child_nodes(node) if isinstance(child, ast.stmt))
+    return bool(node.lineno <= line <= node.end_lineno)  # type: ignore[attr-defined]
+
+
+class Running(NamedTuple):
+    expressions: list[ast.AST]  # of the whole statement, without any block below it
+    operation: ast.AST | None  # the call or the operator that was running, where that is known
+
+
+def running_at(place: Place) -> Running:
+    statements, span = enclosing_statements(place), _span_of(place)
+    expressions = _evaluated_in(statements[-1]) if statements else []
+    if scope := _SCOPES.get(place.frame.f_code.co_name):
+        candidates = (node for part in expressions for node in ast.walk(part) if isinstance(node, scope))
+        own = [node for node in candidates if _spans(node, place.line) and (span is None or _encloses(node, span))]
+        expressions = list(ast.iter_child_nodes(own[-1])) if own and (span or len(own) == 1) else []
+    operations = [node for part in expressions for node in _in_this_scope(part) if isinstance(node, _OPERATIONS)]
+    if span is not None:
+        operations = [node for node in operations if _is_at(node, span)]
+    return Running(expressions, operations[0] if len(operations) == 1 else None)
+
+
+def _evaluated_in(statement: ast.stmt) -> list[ast.AST]:
+    """Without the names that it is about to bind, which still have their old values."""
+    if isinstance(statement, ast.For):
+        return [statement.iter]
+    parts = [child for child in ast.iter_child_nodes(statement) if isinstance(child, (ast.expr, ast.withitem))]
+    if not isinstance(statement, (ast.Assign, ast.AnnAssign)):
+        return list(parts)
+    targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+    return [part for part in parts if part not in targets or isinstance(part, ast.Subscript)]
+
+
+def has_its_own_names(node: ast.AST) -> bool:
+    return type(node) in _SCOPES.values()
+
+
+def _in_this_scope(node: ast.AST) -> Iterator[ast.AST]:
+    if not has_its_own_names(node):
+        yield node
+        for child in ast.iter_child_nodes(node):
+            yield from _in_this_scope(child)
+
+
+def _encloses(node: ast.expr | ast.stmt, span: SourceRange) -> bool:
+    return (node.lineno, node.col_offset) <= span.start and span.end <= (node.end_lineno or 0, node.end_col_offset or 0)
+
+
+def _is_at(node: ast.expr, span: SourceRange) -> bool:
+    """A method call that is split over lines is said to start at the method's name."""
+    start = (node.lineno, node.col_offset)
+    return (node.end_lineno, node.end_col_offset) == span.end and (
+        start == span.start or (isinstance(node, ast.Call) and node.lineno < span.start[0])
+    )
+
+
+def _span_of(place: Place) -> SourceRange | None:
+    """Python knows the columns of an instruction from 3.11."""
+    positions = getattr(place.frame.f_code, "co_positions", None)
+    if positions is None or place.instruction < 0:
+        return None
+    line, end_line, column, end_column = next(itertools.islice(positions(), place.instruction // 2, None))
+    return None if column is None else SourceRange((line, column), (end_line, end_column))

@@ -1,0 +1,204 @@
+"""Seeing each change that the step is about to make, on its own thread: by a dispatch mode, and by wrappers."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import sys
+from contextvars import ContextVar
+from typing import Any, Callable, Iterator
+
+import torch
+from torch import Tensor
+from torch.nn import DataParallel, Module, Parameter
+from torch.nn.parallel import DistributedDataParallel
+
+from ..introspect import graphs
+from ..introspect.model_tree import buffers_of, parameters_of
+from ..runtime import backward, dispatch_modes, internals, job
+from ..runtime.backward import BackwardPass
+from ..runtime.installed import HAS_DISPATCHER_HOOKS
+from ..runtime.patching import Patches
+from ..runtime.tensors import PLAIN_TYPES, is_dense, tensors_in
+from .changes import Changes
+
+_SETTERS = ("__setattr__", "__delattr__", "register_buffer", "register_parameter", "add_module")
+_MAKES_A_COLLECTIVE = (
+    "scan cannot run this step, because it makes a collective ({}). The ranks run the step different numbers of "
+    "times, so that would hang the job. Give the step a model that is not sharded, and reduce nothing across ranks."
+)
+
+_recording: ContextVar[Changes | None] = ContextVar("torchguard.scan.recording", default=None)
+
+
+@contextlib.contextmanager
+def undone_afterwards() -> Iterator[Changes]:
+    changes, patches = Changes(), Patches()
+    try:
+        _watch_modules(patches)
+        _watch_tensors(patches)
+        if HAS_DISPATCHER_HOOKS:
+            _make_way_for_the_mode(patches)
+        yield changes
+    finally:
+        patches.undo()
+        changes.undo()
+
+
+@contextlib.contextmanager
+def recording(changes: Changes) -> Iterator[None]:
+    """One run of the step."""
+    token = _recording.set(changes)
+    try:
+        with changes.one_run(), _Writes(changes) if HAS_DISPATCHER_HOOKS else contextlib.nullcontext():
+            yield
+    finally:
+        _recording.reset(token)
+
+
+class _Writes(internals.modes.DispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, changes: Changes) -> None:
+        super().__init__()
+        self._changes = changes
+
+    @internals.dynamo.never_compiled
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        changes, kwargs = self._changes, kwargs or {}
+        if not internals.dispatch.is_overload(op) or internals.modes.is_tracing():
+            return op(*args, **kwargs)
+        if types and all(hasattr(kind, "__tensor_flatten__") for kind in types):
+            return NotImplemented  # a wrapper such as DTensor then calls the op again, on plain tensors
+        if "c10d" in op.namespace and job.has_other_ranks():
+            changes.refusal = RuntimeError(_MAKES_A_COLLECTIVE.format(op.overloadpacket.__name__.strip("_")))
+            raise changes.refusal
+        is_a_norm = "batch_norm" in op.name()  # a lazy one makes its statistics in the same call
+        with internals.modes.unobserved():
+            written = [(tensor, tensor.detach()) for tensor in _written_by(op, args, kwargs)]
+            for tensor, _ in () if torch.Tag.inplace_view in op.tags else written:
+                changes.before_writing(tensor, even_if_new=is_a_norm)
+        result = internals.dispatch.without_a_frame(op)(*args, **kwargs)
+        with internals.modes.unobserved():
+            for tensor, before in written:
+                if not tensor.is_set_to(before):  # an observer resizes its buffers at its first call
+                    changes.before_replacing_data(tensor, before)
+            if not (written or op.is_view):
+                changes.note_results(result, [*args, *kwargs.values()])
+        return result
+
+
+def _written_by(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
+    places, switch = _places_written_by(op)
+    if not places or (switch is not None and switch < len(args) and not args[switch]):
+        return []
+    given = [args[at] if at < len(args) else kwargs.get(name) for at, name in places]
+    return [tensor for tensor in tensors_in(given) if is_dense(tensor)]
+
+
+@functools.lru_cache(maxsize=None)
+def _places_written_by(op: Any) -> tuple[tuple[tuple[int, str], ...], int | None]:
+    """And the position of a flag that has to be set for that. Most schemas of norms do not mark their statistics."""
+    names = internals.dispatch.argument_names(op)
+    if "running_mean" not in names or "no_training" in op.name() or "backward" in op.name():
+        return internals.dispatch.written_arguments(op), None
+    statistics = tuple((at, name) for at, name in enumerate(names) if name.startswith("running_"))
+    return statistics, next((at for at, name in enumerate(names) if name in ("training", "use_input_stats")), None)
+
+
+def _make_way_for_the_mode(patches: Patches) -> None:
+    def stay_off(switch: Callable[..., Any], instance: Any, args: Any, kwargs: Any) -> Any:
+        return switch(None) if dispatch_modes.is_on(_Writes) else switch(*args, **kwargs)
+
+    dispatch_modes.let_subclasses_be_made(patches, _Writes)
+    if internals.dynamo.EVAL_FRAME in sys.modules:
+        dispatch_modes.run_compiled_code_eagerly(patches, _Writes)  # or each size of batch would be compiled
+        if not dispatch_modes.CAN_CHOOSE_FOR_EACH_CALL:
+            patches.wrap(*internals.dynamo.switch_of_old_releases(), stay_off)
+
+
+def _before(note: Callable[..., None]) -> Callable[..., Any]:
+    """A wrapper, which hands the changes, the object and the arguments to `note`."""
+
+    def wrapper(method: Callable[..., Any], instance: Any, args: Any, kwargs: Any) -> Any:
+        if (changes := _recording.get()) is not None:
+            note(changes, instance, args, kwargs)
+        return method(*args, **kwargs)
+
+    return wrapper
+
+
+def _watch_modules(patches: Patches) -> None:
+    """No op runs when an attribute is bound anew. An ordinary call is not wrapped: another thread may compile it."""
+    for setter in _SETTERS:
+        patches.wrap(Module, setter, _before(functools.partial(_note_an_attribute, setter)))
+    patches.wrap(Module, "__init__", _before(lambda changes, module, *_: changes.note_a_new_module(module)))
+    patches.wrap(Module, internals.modules.CONVERT, _before(_note_every_tensor))
+    for method in ("__call__", "train"):
+        patches.wrap(torch.jit.ScriptModule, method, _before(_note_a_scripted_module))
+    patches.wrap(DistributedDataParallel, "forward", _before(_send_no_buffers))
+    patches.wrap(DataParallel, "forward", _before(_use_one_device))
+    if not HAS_DISPATCHER_HOOKS:
+        patches.wrap(Module, "__call__", _before(_copy_every_tensor))
+
+
+def _watch_tensors(patches: Patches) -> None:
+    data: Any = Tensor.data
+
+    def set_data(tensor: Tensor, value: Tensor) -> None:
+        if (changes := _recording.get()) is not None:
+            changes.before_replacing_data(tensor, tensor.data)
+        data.__set__(tensor, value)
+
+    patches.replace(Tensor, "data", property(data.__get__, set_data), data)
+    backward.watch(patches, _note_the_gradients)
+
+
+def _note_an_attribute(setter: str, changes: Changes, module: Module, args: Any, kwargs: Any) -> None:
+    name, value = (*args, *kwargs.values(), None)[:2]
+    is_a_member = value is not None and (setter != "__setattr__" or isinstance(value, (Module, Parameter)))
+    changes.before_setting(module, kwargs.get("name", name), is_a_member)
+
+
+def _note_every_tensor(changes: Changes, module: Module, *_: Any) -> None:
+    for name, _tensor in (
+        *internals.modules.parameters_of(module).items(),
+        *internals.modules.buffers_of(module).items(),
+    ):
+        changes.before_setting(module, name)
+
+
+def _note_a_scripted_module(changes: Changes, module: Module, *_: Any) -> None:
+    """It keeps its attributes in C++, and binds them there."""
+    for part in module.modules():
+        changes.keep(part, "training", functools.partial(setattr, part, "training", part.training))
+        for name, _buffer in internals.modules.buffers_of(part).items():
+            changes.before_setting(part, name)
+
+
+def _note_the_gradients(run: Callable[[], Any], backward_pass: BackwardPass) -> Any:
+    """Those that are about to be made. To one that is there already, an op adds."""
+    if (changes := _recording.get()) is not None and backward_pass.accumulates:
+        for leaf in graphs.leaves_from((root.grad_fn for root in tensors_in(backward_pass.roots)), math.inf):
+            if isinstance(leaf, Parameter) and leaf.grad is None:
+                changes.keep(leaf, "grad", functools.partial(setattr, leaf, "grad", None))
+    return run()
+
+
+def _send_no_buffers(changes: Changes, wrapper: Any, *_: Any) -> None:
+    """Without gradients, that is DDP's only collective."""
+    wrapper.require_forward_param_sync = False
+
+
+def _use_one_device(changes: Changes, wrapper: Any, *_: Any) -> None:
+    """DataParallel's threads would be neither guarded nor watched."""
+    wrapper.device_ids = wrapper.device_ids[:1]
+
+
+def _copy_every_tensor(changes: Changes, module: Module, *_: Any) -> None:
+    """Where there is no dispatch mode to show which of them it writes to."""
+    for tensor in (*parameters_of(module), *buffers_of(module), *tensors_in(list(vars(module).values()))):
+        if type(tensor) in PLAIN_TYPES:
+            changes.before_replacing_data(tensor, tensor.data)
+            changes.before_writing(tensor)

@@ -1,0 +1,98 @@
+"""Whether skipping would end a loop or a stream, and not one step of it."""
+
+from __future__ import annotations
+
+import collections
+import inspect
+import weakref
+from traceback import walk_tb
+from typing import Any, Callable, Iterator
+
+from torch.utils.data import DataLoader
+
+from ..introspect import objects
+from ..messages import notes
+from ..runtime import stack
+from ..runtime.patching import Patches
+from ..samples.passes import Pass, pass_listener
+from ..state.internal_errors import unless_it_fails
+
+
+class PassLog:
+    """What a block has done with DataLoaders."""
+
+    def __init__(self, has_failed: Callable[[], bool]) -> None:
+        self.begun: list[int] = []  # the ids of the datasets
+        self.older: dict[Pass, int] = {}  # begun outside the block, with how many batches each had delivered by then
+        self._drawn_on: dict[Pass, int] = {}
+        self._draws: collections.Counter[Pass] = collections.Counter()
+        self._has_failed = has_failed
+
+    def begin(self, dataset_id: int, iterator: Any) -> None:
+        self.begun.append(dataset_id)
+        before = self._delivered(dataset_id)
+        unless_it_fails(lambda: weakref.finalize(iterator, self._forget_a_peek, dataset_id, before))
+
+    def draw_on(self, loader_pass: Pass) -> None:
+        self._draws[loader_pass] += 1
+        if loader_pass not in self._drawn_on:
+            self._drawn_on[loader_pass] = loader_pass.delivered
+            if loader_pass.dataset_id not in self.begun:
+                self.older[loader_pass] = loader_pass.delivered
+
+    @property
+    def has_made_a_whole_pass(self) -> bool:
+        """From the first batch to past the last, with an iterator that was made before the block."""
+        return any(not before and 1 < each.delivered < self._draws[each] for each, before in self.older.items())
+
+    def _delivered(self, dataset_id: int) -> int:
+        return sum(each.delivered - before for each, before in self._drawn_on.items() if each.dataset_id == dataset_id)
+
+    def _forget_a_peek(self, dataset_id: int, before: int) -> None:
+        """As `next(iter(loader))` is."""
+        if self._delivered(dataset_id) == before + 1 and not self._has_failed():
+            self.begun.remove(dataset_id)
+
+
+class Subclasses:
+    """One with its own `__iter__` may begin a pass without calling the DataLoader's, which is watched anyway."""
+
+    def __init__(self) -> None:
+        self._patches = Patches()
+        self._watched: set[type] = set()
+
+    def watch(self) -> None:
+        for kind in _subclasses_of(DataLoader):
+            if kind not in self._watched and "__iter__" in vars(kind):
+                self._watched.add(kind)
+                self._patches.wrap(kind, "__iter__", _begin)
+
+    def stop(self) -> None:
+        self._patches.undo()
+        self._watched.clear()
+
+
+def _subclasses_of(kind: type) -> Iterator[type]:
+    subclass: type
+    for subclass in type.__subclasses__(kind):
+        yield subclass
+        yield from _subclasses_of(subclass)
+
+
+def _begin(make_iterator: Callable[[], Any], loader: Any, args: Any, kwargs: Any) -> Any:
+    iterator = make_iterator(*args, **kwargs)
+    if (listener := pass_listener.get()) is not None:
+        listener.begin(id(objects.attribute(loader, "dataset")), iterator)
+    return iterator
+
+
+def has_ended_a_generator(error: BaseException) -> bool:
+    """Other than an expression that its own line uses up. Any other may be the one that gives the loop its batches."""
+    steps = [step for link in notes.causes_of(error) for step in walk_tb(link.__traceback__)]
+    for (caller, line), (frame, _) in zip(steps, steps[1:]):
+        code = frame.f_code
+        if code.co_flags & inspect.CO_GENERATOR and not stack.is_plumbing(code.co_filename):
+            is_inline = code.co_firstlineno >= line and any(code is known for known in caller.f_code.co_consts)
+            if not (is_inline or caller.f_globals.get("__name__") == "contextlib"):
+                return True
+    return False
