@@ -7,9 +7,14 @@ import threading
 import pytest
 
 import torchguard
-from torchguard import failures
+from torchguard import features
 
 from .support import python, script
+
+
+def explain_with(monkeypatch, *explainers):
+    kinds = [type("Own", (features.Feature,), {"explain_error": staticmethod(each)}) for each in explainers]
+    monkeypatch.setattr(features, "loaded", [kind() for kind in kinds])
 
 
 @pytest.fixture
@@ -20,7 +25,7 @@ def asked(monkeypatch):
         errors.append(error)
         return "a fact"
 
-    monkeypatch.setattr(failures, "EXPLAINERS", [lambda error: None, explainer])
+    explain_with(monkeypatch, lambda error: None, explainer)
     return errors
 
 
@@ -40,7 +45,7 @@ def test_nothing_is_asked_about_an_error_that_is_caught_inside_nor_about_an_exit
 
 
 def test_a_faulty_explainer_hides_neither_the_error_nor_the_other_explainers(monkeypatch, guards_own_errors):
-    monkeypatch.setattr(failures, "EXPLAINERS", [lambda error: 1 / 0, lambda error: "a fact"])
+    explain_with(monkeypatch, lambda error: 1 / 0, lambda error: "a fact")
     with pytest.raises(KeyError) as caught, torchguard.guard():
         raise KeyError("label")
     assert caught.value.__notes__ == ["torchguard: a fact"] and guards_own_errors
@@ -70,9 +75,8 @@ def test_a_library_can_still_tell_whether_the_program_has_a_hook(has_its_own, mo
 def test_the_note_of_an_uncaught_error_is_printed_once_on_every_python(start, tmp_path):
     code = f"""
         import threading, torchguard
-        from torchguard import aftermath
-        failures.EXPLAINERS.append(lambda error: "a " + "fact")
         torchguard.enable()
+        torchguard.features.loaded[0].explain_error = lambda error: "a " + "fact"
         def fail():
             raise KeyError("label")
         {start}

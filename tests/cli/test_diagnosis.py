@@ -146,6 +146,6 @@ def test_amd_targets(processor, target, expected):
 )
 def test_doctor_mentions_what_is_not_covered_on_this_build(build, mentioned, left_out, monkeypatch):
     found = {**facts(cuda=None, driver=None, available=False), **build}
-    monkeypatch.setattr(command, "_examine", lambda _: command._Outcome([found], None, ""))
+    monkeypatch.setattr(command, "_examine", lambda _: command._Examined([found], None, ""))
     text = "\n".join(command._lines(command.examine(1)))
     assert mentioned in text and left_out not in text

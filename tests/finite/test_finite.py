@@ -11,8 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torchguard
-from torchguard.finite import feature
-from torchguard.finite import op_log
+from torchguard.finite import feature, op_log
 
 from ..support import RELEASE, before, refusal, since
 
@@ -407,7 +406,7 @@ def test_it_leaves_nothing_behind(level):
     from torch.optim.optimizer import _global_optimizer_pre_hooks as hooks
 
     def traces():
-        return type(torch.autograd.backward).__name__, len(hooks), torch._C._len_torch_dispatch_stack()
+        return type(torch.autograd._engine_run_backward).__name__, len(hooks), torch._C._len_torch_dispatch_stack()
 
     plain = traces()
     torchguard.enable(finite=level)

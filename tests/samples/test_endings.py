@@ -62,6 +62,7 @@ ENDED = {
 NOT_ENDED = {
     "caught": "handled(int)",
     "an exit with 0": "handled(lambda: sys.exit(0))",
+    "a raise of SystemExit with 0": "def stop(): raise SystemExit(0)\nhandled(stop)",
     "an exit that is caught": "goes_on(lambda: handled(lambda: sys.exit(1)))",
     "a raise of SystemExit that is caught": "goes_on(lambda: handled(leave))",
     "the program calls the hook": "handled(lambda: sys.excepthook(*sys.exc_info()))",

@@ -1,5 +1,6 @@
 """`scan` puts back what its step has changed, and touches nothing else."""
 
+import contextlib
 import copy
 import gc
 import threading
@@ -51,7 +52,14 @@ def in_inference_mode(model, x):
         F.batch_norm(x.repeat(2, 1), model.queue[0], model.queue[1], training=True)
 
 
+def cache_and_average(model, x):
+    if not hasattr(model, "positions"):
+        model.register_buffer("positions", torch.arange(4.0))
+    model.criterion, model.plain = nn.MSELoss(), model.plain + x.mean(0)
+
+
 MODELS = {
+    "new members beside an average": lambda: Changing(cache_and_average),
     "batch norm": lambda: nn.BatchNorm1d(4),
     "spectral norm": lambda: nn.utils.spectral_norm(nn.Linear(4, 4)),
     "an observer": lambda: torch.quantization.PerChannelMinMaxObserver(1),
@@ -121,10 +129,55 @@ class SelfBuilding(nn.Module):
 
 
 @since(2, 4)
-def test_a_module_that_builds_itself_stays_as_its_first_call_left_it():
+def test_a_lazy_module_of_any_class_stays_initialized():
     model = nn.Sequential(SelfBuilding(), nn.BatchNorm1d(4))
     assert scanned(model) == (21,) and model[0].weight.tolist() == [1] * 4 and not hasattr(model[0], "hook")
-    assert model[0].norms[0].num_batches_tracked <= 1 and model[1].num_batches_tracked == 0 and scanned(model) == (21,)
+    assert model[0].norms[0].num_batches_tracked == 0 and model[1].num_batches_tracked == 0 and scanned(model) == (21,)
+
+
+def test_hooks_are_put_back_in_their_order_and_new_ones_taken_off():
+    model, calls = nn.Linear(4, 3), []
+
+    def once(module, inputs):
+        calls.append("once")
+        handle.remove()
+        module.register_forward_hook(lambda *_: calls.append("new"))
+
+    handle = model.register_forward_pre_hook(once)
+    model.register_forward_pre_hook(lambda *_: calls.append("always"))
+    assert scanned(model) == (21,) and "new" in calls
+    calls.clear()
+    model(torch.ones(4))
+    assert calls == ["once", "always", "new"]
+
+
+@contextlib.contextmanager
+def scanning_on_another_thread():
+    has_begun, may_end = threading.Event(), threading.Event()
+    thread = threading.Thread(target=scan, args=[loader(), lambda batch: (has_begun.set(), may_end.wait())])
+    thread.start()
+    has_begun.wait()
+    try:
+        yield lambda: (may_end.set(), thread.join())
+    finally:
+        may_end.set()
+        thread.join()
+
+
+def test_scans_that_overlap_take_their_wrappers_off():
+    before = dict(vars(nn.Module)), torch.Tensor.data
+    with scanning_on_another_thread() as end_the_first, scanning_on_another_thread():
+        end_the_first()
+        assert dict(vars(nn.Module)) != before[0]
+    assert (dict(vars(nn.Module)), torch.Tensor.data) == before
+
+
+@since(2, 4)
+def test_another_thread_can_compile_a_module_that_sets_attributes(fresh_compiler):
+    model = Counting()
+    with scanning_on_another_thread():
+        torch.compile(model, backend="eager", fullgraph=True)(torch.ones(2, 4))
+    assert model.total.tolist() == [2] * 4
 
 
 class Counting(nn.Module):

@@ -510,3 +510,30 @@ def test_a_collate_function_changes_the_dataset_no_more_than_in_one_pass():
     data = rows()
     assert scan(DataLoader(data, 16, collate_fn=collate), loss_of).samples == STRAYS
     assert {row["times"] for row in data} == {1}
+
+
+def test_padding_that_is_stored_in_the_data_is_not_blamed_on_its_sample():
+    def sample(length, last_token=1):
+        ids = torch.tensor([1] * (length - 1) + [last_token] + [10] * (8 - length))
+        return {"input_ids": ids, "attention_mask": (torch.arange(8) < length).long()}
+
+    dataset = [sample(5) if at == 7 else sample(8, 10 if at == 30 else 1) for at in range(40)]
+    found = torchguard.scan(DataLoader(dataset, 8), lambda batch: F.embedding(batch["input_ids"], torch.ones(10, 1)))
+    assert found.samples == (30,) and "1 batch, and no single sample" in str(found)
+
+
+def test_a_loss_that_is_named_only_within_a_part_hides_no_other():
+    dataset = [float("nan") if at == 5 else 0.0 for at in range(16)]
+    assert torchguard.scan(DataLoader(dataset, 4), lambda x: {"total": x.sum(), "aux": {"loss": 0.0}}).samples == (5,)
+
+
+def test_a_subset_that_numbers_its_samples_in_its_own_way_keeps_those_numbers():
+    class Reversed(torch.utils.data.Subset):
+        __getitems__ = None
+
+        def __getitem__(self, index):
+            return self.dataset[self.indices[-1 - index]]
+
+    part = Reversed([7 * (at == 3) for at in range(20)], range(16))
+    (index,) = torchguard.scan(DataLoader(part, 4), lambda y: F.cross_entropy(torch.zeros(len(y), 3), y)).samples
+    assert part[index] == 7

@@ -343,6 +343,57 @@ def test_so_is_one_that_has_ended_a_generator_of_the_loops_but_not_one_of_the_st
     assert skip.count == 1
 
 
+class Encoded(torch.utils.data.Dataset):
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return classify(7 * (index == 0))
+
+
+WAYS_TO_FETCH = {
+    "islice": lambda loader: itertools.islice(loader, 3),
+    "zip": lambda loader: zip(loader, itertools.count()),
+    "a function within islice": lambda loader: itertools.islice(map(classify, [7, 0]), 2),
+}
+
+
+@pytest.mark.parametrize("name", WAYS_TO_FETCH)
+def test_so_is_one_that_has_passed_through_an_iterator_which_leaves_no_frame(name):
+    batches, own = WAYS_TO_FETCH[name](DataLoader(Encoded(), 2)), iter(DataLoader(Encoded(), 2))
+
+    def fetch(batches):
+        return next(batches)
+
+    assert "islice or zip" in refused(lambda: fetch(batches))
+    with torchguard.skipping() as skip:
+        fetch(own)
+    assert skip.count == 1 and len(list(own)) == 3
+
+
+def test_a_generator_expression_on_a_later_line_is_not_the_steps_own():
+    def run():
+        batches = iter(())
+        for _ in range(2):
+            next(batches, None)
+            batches = (classify(label) for label in (7, 0))
+
+    assert "came out of a generator" in refused(run)
+
+
+def test_a_diverged_model_of_an_earlier_run_stops_no_skip():
+    old, model = nn.Linear(1, 3), nn.Linear(1, 3)
+    old.weight.data.fill_(float("nan"))
+
+    def step(model):
+        logits = model(torch.ones(1, 1))
+        F.cross_entropy(logits, torch.tensor([7]))
+
+    with torchguard.skipping() as skip:
+        step(model)
+    assert skip.count == 1 and "Linear.weight is already NaN" in refused(lambda: step(old))
+
+
 def test_a_block_that_is_made_anew_for_each_step_keeps_its_limit():
     done = []
     with pytest.raises(torchguard.InvalidInputError):

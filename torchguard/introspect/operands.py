@@ -45,6 +45,11 @@ def of_operation(place: Place) -> list[Operand]:
     return on_the_line(place) if operation is None else distinct(_within(operation, place.frame))
 
 
+def value_of(node: ast.AST, frame: FrameType) -> Any:
+    """Of a name, an attribute or an item. MISSING if it would have to be computed."""
+    return _looked_up(node, frame).value
+
+
 def distinct(operands: Iterable[Operand]) -> list[Operand]:
     """One for each tensor, by preference where it is used as it is."""
     found: dict[int, Operand] = {}

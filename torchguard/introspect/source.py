@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import ast
+import functools
 import itertools
 import linecache
 from types import FrameType
-from typing import Any, Iterator, NamedTuple
+from typing import Any, Iterable, Iterator, NamedTuple
 
 from ..runtime.stack import Site
 from ..state.internal_errors import unless_it_fails
@@ -119,3 +120,17 @@ def _span_of(place: Place) -> SourceRange | None:
         return None
     line, end_line, column, end_column = next(itertools.islice(positions(), place.instruction // 2, None))
     return None if column is None else SourceRange((line, column), (end_line, end_column))
+
+
+def raises_only_failing_exits(files: Iterable[str]) -> bool:
+    """Whether they have a `raise SystemExit`, and each that could run in an `except` plainly gives a failure."""
+    trees = (unless_it_fails(functools.partial(ast.parse, "".join(linecache.getlines(file)))) for file in files)
+    statuses: list[ast.expr | None] = []
+    for tree in (tree for tree in trees if isinstance(tree, ast.AST)):
+        bodies = (node for node in ast.walk(tree) if isinstance(node, (ast.ExceptHandler, ast.FunctionDef)))
+        for raised in (node.exc for body in bodies for node in ast.walk(body) if isinstance(node, ast.Raise)):
+            if getattr(getattr(raised, "func", raised), "id", None) == "SystemExit":
+                statuses.append(next(iter(getattr(raised, "args", ())), None))
+    return bool(statuses) and all(
+        isinstance(each, ast.JoinedStr) or (isinstance(each, ast.Constant) and each.value) for each in statuses
+    )

@@ -72,6 +72,9 @@ def filled_in(collator: Collator, name: Any, values: Tensor, beside: dict[Any, T
         return None
     if name == "labels" and collator.pads:
         return values == collator.label_padding
+    if name == "labels" and "attention_mask" in beside:  # a decoder's labels may have that shape by chance
+        marked = beside["attention_mask"] == 0
+        return marked if len(values[marked].unique()) == 1 else None
     if name in ("input_ids", "token_type_ids") and "attention_mask" in beside:
         marked = beside["attention_mask"] == 0
     elif collator.pads:

@@ -14,6 +14,7 @@ from ..runtime.internals.loaders import LoaderFacts
 from ..runtime.tensors import Shape, unravel
 from ..state.internal_errors import unless_it_fails
 from .batches import Field
+from .collators import Collator, filled_in
 from .failing_tensor import BadValues, name_of
 from .parts import Part, copy_of, fields_of, overwritten, own_name, parts_of, replaced
 
@@ -137,7 +138,7 @@ class HoldsTheValue(_OfOneSample):
 
 
 class GetsPadded(_OfOneSample):
-    """Whether the bad values are padding that the collate function adds even to one sample."""
+    """Whether the bad values are padding: by the sample's own mask, or since the collate function adds them."""
 
     def __init__(self, facts: LoaderFacts, bad: BadValues) -> None:
         super().__init__(facts, None)
@@ -146,9 +147,18 @@ class GetsPadded(_OfOneSample):
     def examine(self, sample: Any) -> Observation | None:
         own = (part.values for part in parts_of(sample) if part.values.numel() > 1)
         if any(self._bad.found_in(values).any() for values in own):
-            return None
+            return self._masked_out(list(parts_of(self.collated(sample))))
         padded = (part for part in parts_of(self.collated(sample)) if end_run(self._bad.found_in(part.values)))
         return next((Observation(part.path) for part in padded), None)
+
+    def _masked_out(self, parts: list[Part]) -> Observation | None:
+        holders = [part for part in parts if part.values.numel() > 1 and self._bad.found_in(part.values).any()]
+        for path, _, values in holders:
+            beside = {name_of(other.path): other.values for other in parts if other.values.shape == values.shape}
+            padding = filled_in(Collator(), name_of(path), values, beside)
+            if padding is None or (self._bad.found_in(values) & ~padding).any():
+                return None
+        return Observation(holders[0].path) if holders else None
 
 
 class Length(_OfOneSample):

@@ -19,7 +19,9 @@ def is_an_array(value: Any) -> bool:
 
 
 def _is_a_subset(dataset: Any) -> bool:
-    indices = attribute(dataset, "indices") if is_a(dataset, Subset) else None
+    """A subclass with a `__getitem__` of its own may number the samples in any way."""
+    is_plain = is_a(dataset, Subset) and type(dataset).__getitem__ is Subset.__getitem__
+    indices = attribute(dataset, "indices") if is_plain else None
     return type(indices) in (list, tuple, range) or is_an_array(indices)
 
 

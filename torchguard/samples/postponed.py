@@ -12,6 +12,7 @@ from .. import failures
 from ..messages import notes
 from ..messages.notes import SampleInfo
 from ..messages.text import compose
+from ..runtime import stack
 from ..runtime.exits import exits
 from ..runtime.internals.loaders import LoaderFacts
 from ..state.internal_errors import attempt
@@ -34,6 +35,7 @@ class Postponed:
     def __init__(self, work: Callable[[], SampleInfo | None]) -> None:
         self.work: Callable[[], SampleInfo | None] | None = work
         self.thread = threading.get_ident()
+        self._files = {site.file for site in stack.sites() if not stack.is_installed(site.file)}
         self.refused_in_collation: tuple[BadValues, Any] | None = None  # with the indices, for a worker to send
 
     def __call__(self) -> SampleInfo | None:
@@ -45,11 +47,13 @@ class Postponed:
         if self.work and sys._getframe().f_back is None and not sys.is_finalizing():
             is_main = threading.get_ident() == threading.main_thread().ident
             if is_main and not exits.has_ended_the_program():
-                atexit.register(_print_what_is_found, self.work)
+                atexit.register(_print_what_is_found, self.work, self._files)
 
 
-def _print_what_is_found(load_again: Callable[[], SampleInfo | None]) -> None:
-    found = attempt(load_again)
+def _print_what_is_found(load_again: Callable[[], SampleInfo | None], files: set[str]) -> None:
+    from ..introspect.source import raises_only_failing_exits
+
+    found = attempt(load_again) if raises_only_failing_exits(files) else None  # no hook sees the status either
     if found is not None and found.samples:
         print(notes.PREFIX + note_for(found), file=sys.stderr)
 

@@ -11,13 +11,14 @@ from typing import Any, Callable, Iterator
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.utils.hooks import RemovableHandle
 
 from ..introspect.model_tree import ModelTree
 from ..runtime import internals
 from ..runtime.call_sites import running_modules
 from ..runtime.installed import HAS_DISPATCHER_HOOKS
 from ..runtime.internals.tensors import WeakView, key_of, storage_of
-from ..runtime.tensors import compact, holds_its_data, is_dense, tensors_in
+from ..runtime.tensors import PLAIN_TYPES, compact, holds_its_data, is_dense, tensors_in
 
 _MADE_BY = "_torchguard_made_by"  # on a storage
 _LAZY_TENSORS = getattr(torch.nn.parameter, "UninitializedTensorMixin", ())
@@ -31,7 +32,9 @@ class Changes:
         self._copied_bytes: collections.Counter[int] = collections.Counter()  # by storage
         self._data: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}  # what a tensor's `.data` was, by its id
         self._attributes: dict[tuple[int, str], Callable[[], Any]] = {}  # what puts each back, by its owner's id
-        self._builders: list[Module] = []  # that have gained a member in this run, or have made a lazy one
+        self._state: set[tuple[int, str]] = set()  # of those, the tensors and the training flags
+        self._hooks: dict[int, tuple[RemovableHandle, Callable[[], Any] | None]] = {}  # None for one that it added
+        self._initialized: list[Module] = []  # that have made a lazy tensor in this run
         self._new_modules: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
 
     @contextlib.contextmanager
@@ -40,23 +43,23 @@ class Changes:
         try:
             yield
         finally:
-            self._accept_what_was_built(known)
+            self._keep_what_was_initialized(known)
             # What it wrote into a batch goes with that batch.
             self._copies = {key: copy for key, copy in self._copies.items() if copy[0].is_alive}
             self._copied_bytes = collections.Counter({key[0]: self._copied_bytes[key[0]] for key in self._copies})
             self._data = {key: data for key, data in self._data.items() if data[0]() is not None}
 
-    def _accept_what_was_built(self, known: int) -> None:
-        """A module that builds itself keeps all that this run has set in it, since half of that would break it."""
-        if self._builders:
-            built, self._builders = ModelTree(self._builders).members, []
-            for owner, name in list(self._attributes)[known:]:
-                if owner in built and name != "training":
-                    del self._attributes[owner, name]
-            self._token = object()  # the tensors that it has made now belong to the model
-
-    def _note_building(self, *modules: Module) -> None:
-        self._builders += [*modules, *(module for module, _ in running_modules()[:1])]
+    def _keep_what_was_initialized(self, known: int) -> None:
+        """A lazy tensor cannot be unmade, so its module keeps the sizes, flags and hooks that it set along with it."""
+        if not self._initialized:
+            return
+        lazy, self._initialized = ModelTree(self._initialized).members, []
+        for key in list(self._attributes)[known:]:
+            if key[0] in lazy and key not in self._state:
+                del self._attributes[key]
+        tables = {id(value) for member in lazy.values() for value in vars(member.module).values()}
+        self._hooks = {key: hook for key, hook in self._hooks.items() if id(hook[0].hooks_dict_ref()) not in tables}
+        self._token = object()  # the tensors that it has made now belong to the model
 
     def undo(self) -> None:
         for view, saved in reversed(list(self._copies.values())):
@@ -68,10 +71,13 @@ class Changes:
                 tensor.data = data
         for put_back in self._attributes.values():
             put_back()
-        self._copies, self._copied_bytes, self._data, self._attributes = {}, collections.Counter(), {}, {}
+        for handle, register_again in reversed(list(self._hooks.values())):
+            (register_again or handle.remove)()
+        self._copies, self._copied_bytes, self._data = {}, collections.Counter(), {}
+        self._attributes, self._state, self._hooks = {}, set(), {}
 
-    def before_writing(self, tensor: Tensor, even_if_new: bool = False) -> None:
-        if not holds_its_data(tensor) or (self._has_made(tensor) and not even_if_new):
+    def before_writing(self, tensor: Tensor) -> None:
+        if not holds_its_data(tensor) or self._has_made(tensor):
             return
         storage = storage_of(tensor)
         key = key_of(storage)
@@ -90,20 +96,31 @@ class Changes:
     def before_replacing_data(self, tensor: Tensor, data: Tensor) -> None:
         known = self._data.get(id(tensor))
         if isinstance(tensor, _LAZY_TENSORS):
-            self._note_building()
+            self._initialized += [module for module, _ in running_modules()[:1]]
         elif (known is None or known[0]() is not tensor) and not self._has_made(data):
             self._data[id(tensor)] = weakref.ref(tensor), data
 
-    def before_setting(self, module: Module, name: str, is_a_member: bool = False) -> None:
+    def before_setting(self, module: Module, name: str) -> None:
         if id(module) in self._new_modules or not internals.modules.is_initialized(module):
             return
-        registries = internals.modules.registries_of(module)
-        if is_a_member and not any(name in registry for registry in registries):
-            self._note_building(module)
         if (id(module), name) not in self._attributes:
-            tables = vars(module), *registries
+            tables = vars(module), *internals.modules.registries_of(module)
             held = {at: table[name] for at, table in enumerate(tables) if name in table}
             self.keep(module, name, functools.partial(_put_back, module, name, held))
+            if name == "training" or any(type(value) in PLAIN_TYPES for value in held.values()):
+                self._state.add((id(module), name))
+
+    def note_a_new_hook(self, handle: RemovableHandle) -> None:
+        self._hooks[id(handle)] = handle, None
+
+    def before_removing(self, handle: RemovableHandle) -> None:
+        if self._initialized:  # the hook has done its work, so what is written from here on is the step's
+            self._token = object()
+        if id(handle) not in self._hooks:
+            tables = [(table, dict(table)) for table in _tables_of(handle)]
+            self._hooks[id(handle)] = handle, functools.partial(_register_again, handle.id, tables)
+        elif self._hooks[id(handle)][1] is None:
+            del self._hooks[id(handle)]
 
     def keep(self, owner: Any, name: str, put_back: Callable[[], Any]) -> None:
         """`put_back` holds the owner."""
@@ -129,3 +146,19 @@ def _put_back(module: Module, name: str, held: dict[int, Any]) -> None:
             table[name] = held[at]
         elif name in table:
             del table[name]
+
+
+def _tables_of(handle: RemovableHandle) -> list[Any]:
+    """Those that hold the hook, and its options. Releases have none, one or several of the second kind."""
+    extra = getattr(handle, "extra_dict_ref", None) or ()
+    references = handle.hooks_dict_ref, *(extra if isinstance(extra, tuple) else [extra])
+    return [table for table in (reference() for reference in references) if table and handle.id in table]
+
+
+def _register_again(key: int, tables: list[tuple[Any, dict[int, Any]]]) -> None:
+    """At its place among the others, which is the order in which they run."""
+    for table, before in tables:
+        table[key] = before[key]
+        for later in list(before)[list(before).index(key) + 1 :]:
+            if later in table:
+                table[later] = table.pop(later)

@@ -101,7 +101,7 @@ class Runner:
 
 
 def _losses_in(returned: Any) -> list[Part]:
-    """Unless one is called "loss", any value may be it."""
+    """Unless one at the top is called "loss", any value may be it."""
     held = {"loss": returned.loss} if hasattr(type(returned), "loss") else returned  # in a slot, or a property
     parts = [part for part in parts_of(held) if part.values.is_floating_point()]
-    return [part for part in parts if part.path[-1:] == ("loss",)] or parts
+    return [part for part in parts if part.path[:1] == ("loss",)] or parts

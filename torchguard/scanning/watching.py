@@ -13,13 +13,14 @@ import torch
 from torch import Tensor
 from torch.nn import DataParallel, Module, Parameter
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
 
 from ..introspect import graphs
 from ..introspect.model_tree import buffers_of, parameters_of
 from ..runtime import backward, dispatch_modes, internals, job
 from ..runtime.backward import BackwardPass
 from ..runtime.installed import HAS_DISPATCHER_HOOKS
-from ..runtime.patching import Patches
+from ..runtime.patching import Patches, SharedPatches
 from ..runtime.tensors import PLAIN_TYPES, is_dense, tensors_in
 from .changes import Changes
 
@@ -34,15 +35,12 @@ _recording: ContextVar[Changes | None] = ContextVar("torchguard.scan.recording",
 
 @contextlib.contextmanager
 def undone_afterwards() -> Iterator[Changes]:
-    changes, patches = Changes(), Patches()
+    changes = Changes()
+    _wrappers.add_user(changes)
     try:
-        _watch_modules(patches)
-        _watch_tensors(patches)
-        if HAS_DISPATCHER_HOOKS:
-            _make_way_for_the_mode(patches)
         yield changes
     finally:
-        patches.undo()
+        _wrappers.remove_user(changes)
         changes.undo()
 
 
@@ -74,11 +72,10 @@ class _Writes(internals.modes.DispatchMode):
         if "c10d" in op.namespace and job.has_other_ranks():
             changes.refusal = RuntimeError(_MAKES_A_COLLECTIVE.format(op.overloadpacket.__name__.strip("_")))
             raise changes.refusal
-        is_a_norm = "batch_norm" in op.name()  # a lazy one makes its statistics in the same call
         with internals.modes.unobserved():
             written = [(tensor, tensor.detach()) for tensor in _written_by(op, args, kwargs)]
             for tensor, _ in () if torch.Tag.inplace_view in op.tags else written:
-                changes.before_writing(tensor, even_if_new=is_a_norm)
+                changes.before_writing(tensor)
         result = internals.dispatch.without_a_frame(op)(*args, **kwargs)
         with internals.modes.unobserved():
             for tensor, before in written:
@@ -118,36 +115,58 @@ def _make_way_for_the_mode(patches: Patches) -> None:
             patches.wrap(*internals.dynamo.switch_of_old_releases(), stay_off)
 
 
-def _before(note: Callable[..., None]) -> Callable[..., Any]:
-    """A wrapper, which hands the changes, the object and the arguments to `note`."""
+def _current() -> Changes | None:
+    """Another thread's compiler may be tracing a wrapper, and cannot follow a context variable."""
+    return None if HAS_DISPATCHER_HOOKS and torch.compiler.is_dynamo_compiling() else _recording.get()
 
-    def wrapper(method: Callable[..., Any], instance: Any, args: Any, kwargs: Any) -> Any:
-        if (changes := _recording.get()) is not None:
-            note(changes, instance, args, kwargs)
-        return method(*args, **kwargs)
 
-    return wrapper
+def _call_first(patches: Patches, note: Callable[..., None], owner: type, *names: str) -> None:
+    """`note` gets the changes and the method's arguments. These are plain functions, which Dynamo can trace."""
+
+    def around(method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def wrapper(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if (changes := _current()) is not None:
+                note(changes, self, args, kwargs)
+            return method(self, *args, **kwargs)
+
+        own: Any = wrapper  # Dynamo tells methods apart by their code
+        own.__code__ = own.__code__.replace(co_name=method.__name__)
+        return wrapper
+
+    for name in names:
+        patches.replace(owner, name, around(getattr(owner, name)), getattr(owner, name))
+
+
+def _wrap(patches: Patches) -> None:
+    _watch_modules(patches)
+    _watch_tensors(patches)
+    if HAS_DISPATCHER_HOOKS:
+        _make_way_for_the_mode(patches)
+    else:
+        _call_first(patches, _copy_every_tensor, Module, "__call__")
+
+
+_wrappers = SharedPatches(_wrap)  # scans on several threads may overlap
 
 
 def _watch_modules(patches: Patches) -> None:
     """No op runs when an attribute is bound anew. An ordinary call is not wrapped: another thread may compile it."""
-    for setter in _SETTERS:
-        patches.wrap(Module, setter, _before(functools.partial(_note_an_attribute, setter)))
-    patches.wrap(Module, "__init__", _before(lambda changes, module, *_: changes.note_a_new_module(module)))
-    patches.wrap(Module, internals.modules.CONVERT, _before(_note_every_tensor))
-    for method in ("__call__", "train"):
-        patches.wrap(torch.jit.ScriptModule, method, _before(_note_a_scripted_module))
-    patches.wrap(DistributedDataParallel, "forward", _before(_send_no_buffers))
-    patches.wrap(DataParallel, "forward", _before(_use_one_device))
-    if not HAS_DISPATCHER_HOOKS:
-        patches.wrap(Module, "__call__", _before(_copy_every_tensor))
+    _call_first(patches, _note_an_attribute, Module, *_SETTERS)
+    _call_first(patches, lambda changes, module, *_: changes.note_a_new_module(module), Module, "__init__")
+    _call_first(patches, _note_every_tensor, Module, internals.modules.CONVERT)
+    _call_first(patches, lambda changes, handle, *_: changes.note_a_new_hook(handle), RemovableHandle, "__init__")
+    _call_first(patches, lambda changes, handle, *_: changes.before_removing(handle), RemovableHandle, "remove")
+    _call_first(patches, _note_a_scripted_module, torch.jit.ScriptModule, "__call__", "train")
+    _call_first(patches, _send_no_buffers, DistributedDataParallel, "forward")
+    _call_first(patches, _use_one_device, DataParallel, "forward")
 
 
 def _watch_tensors(patches: Patches) -> None:
     data: Any = Tensor.data
 
     def set_data(tensor: Tensor, value: Tensor) -> None:
-        if (changes := _recording.get()) is not None:
+        if (changes := _current()) is not None:
             changes.before_replacing_data(tensor, tensor.data)
         data.__set__(tensor, value)
 
@@ -155,10 +174,8 @@ def _watch_tensors(patches: Patches) -> None:
     backward.watch(patches, _note_the_gradients)
 
 
-def _note_an_attribute(setter: str, changes: Changes, module: Module, args: Any, kwargs: Any) -> None:
-    name, value = (*args, *kwargs.values(), None)[:2]
-    is_a_member = value is not None and (setter != "__setattr__" or isinstance(value, (Module, Parameter)))
-    changes.before_setting(module, kwargs.get("name", name), is_a_member)
+def _note_an_attribute(changes: Changes, module: Module, args: Any, kwargs: Any) -> None:
+    changes.before_setting(module, args[0] if args else kwargs["name"])
 
 
 def _note_every_tensor(changes: Changes, module: Module, *_: Any) -> None:

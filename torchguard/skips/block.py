@@ -7,14 +7,15 @@ import threading
 import warnings
 from dataclasses import dataclass, field
 from traceback import walk_tb
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any, Callable, ContextManager, Iterator, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 from torch.optim import Optimizer  # type: ignore[attr-defined,unused-ignore]
 
-from ..introspect import objects
+from ..introspect import graphs, objects
 from ..introspect.model_tree import ModelTree, trained_by
 from ..introspect.values import bad_buffers, holds_nan, is_bad
 from ..messages import notes
@@ -29,7 +30,7 @@ from ..state import policy
 from ..state.internal_errors import attempt
 from ..state.log import logger
 from ..state.report import Report
-from .loops import PassLog, Subclasses, has_ended_a_generator
+from .loops import PassLog, Subclasses, may_have_upset_an_iterator
 from .steps import Step, Watcher, open_steps
 
 _FEWEST_STEPS_FOR_A_SHARE = 20
@@ -39,7 +40,7 @@ _AROUND_A_LOOP = (
     "Put the block around one step"
 )
 _FROM_A_GENERATOR = (
-    "the error came out of a generator, which has thereby ended, so the rest of its data would be lost. "
+    "the error came out of a generator, or of an iterator such as islice or zip, which would lose data if it went on. "
     "Leave out the bad samples beforehand: torchguard.scan(loader, step) finds them"
 )
 _HAS_STEPPED = (
@@ -162,9 +163,12 @@ class Skipping:
         # The step's frames have left the stack, but are in the traceback.
         left = [frame for link in notes.causes_of(error) for frame, _ in walk_tb(link.__traceback__)][::-1]
         found = [each.value for some in objects.reach(dict.fromkeys([*left, *stack.frames()])) for each in some]
-        models = ModelTree([*(module for module, _ in running_modules(left)[::-1]), *filter(is_module, found)])
+        running = [module for module, _ in running_modules(left)[::-1]]
+        models = ModelTree([*running, *filter(is_module, found)])
         known = {id(tensor): tensor for tensor in _tensors_of(found, models, entry.step)}
-        for objection in filter(None, self._objections(entry, error, models, known)):
+        for objection in filter(
+            None, self._objections(entry, error, _without_diverged(models, running, left, entry.step), known)
+        ):
             return [objection]
         entry.step.clear(known)
         return []
@@ -182,7 +186,7 @@ class Skipping:
             yield "the GPU context is lost"
         if self._holds_a_loop(entry.passes):
             yield _AROUND_A_LOOP
-        if has_ended_a_stream(error) or has_ended_a_generator(error):
+        if has_ended_a_stream(error) or may_have_upset_an_iterator(error):
             yield _FROM_A_GENERATOR
         if entry.step.has_moved_weights(known):
             yield _HAS_STEPPED
@@ -206,6 +210,18 @@ class Skipping:
 def _place() -> Any:
     frame = next((frame for frame in stack.frames() if not stack.is_standard(frame.f_code.co_filename)), None)
     return frame and (frame.f_code.co_filename, frame.f_lineno, frame.f_lasti, threading.get_ident())
+
+
+def _without_diverged(models: ModelTree, running: list[Module], frames: list[FrameType], step: Step) -> ModelTree:
+    """A variable may still hold the model of an earlier run, which says nothing about the one that this step uses."""
+    diverged = {id(models.model_of(member.module)) for member, _, own in models.parameters() if holds_nan(own)}
+    if not diverged:
+        return models
+    tensors = [each.value for frame in frames for each in objects.tensors_within(objects.variables_in(frame))]
+    leaves = {*step.leaves, *map(id, graphs.leaves_from(tensor.grad_fn for tensor in tensors))}
+    users = [*running, *(user.module for key in leaves for user in models.users.get(key, ()))]
+    in_use = {id(models.model_of(module)) for module in users if any(ModelTree([module]).parameters())}
+    return ModelTree(model for model in models.models if not in_use or id(model) not in diverged - in_use)
 
 
 def _tensors_of(found: Sequence[Any], models: ModelTree, step: Step) -> Iterator[Tensor]:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import ast
 import collections
 import inspect
 import weakref
-from traceback import walk_tb
+from types import CodeType, WrapperDescriptorType
 from typing import Any, Callable, Iterator
 
 from torch.utils.data import DataLoader
 
-from ..introspect import objects
+from ..introspect import objects, operands, source
+from ..introspect.failed_call import places_in
+from ..introspect.source import Place
 from ..messages import notes
 from ..runtime import stack
 from ..runtime.patching import Patches
@@ -86,13 +89,35 @@ def _begin(make_iterator: Callable[[], Any], loader: Any, args: Any, kwargs: Any
     return iterator
 
 
-def has_ended_a_generator(error: BaseException) -> bool:
-    """Other than an expression that its own line uses up. Any other may be the one that gives the loop its batches."""
-    steps = [step for link in notes.causes_of(error) for step in walk_tb(link.__traceback__)]
-    for (caller, line), (frame, _) in zip(steps, steps[1:]):
-        code = frame.f_code
-        if code.co_flags & inspect.CO_GENERATOR and not stack.is_plumbing(code.co_filename):
-            is_inline = code.co_firstlineno >= line and any(code is known for known in caller.f_code.co_consts)
-            if not (is_inline or caller.f_globals.get("__name__") == "contextlib"):
-                return True
-    return False
+def may_have_upset_an_iterator(error: BaseException) -> bool:
+    """Whether it has passed through a generator, which then ends, or through the like of `islice` and `zip`."""
+    places = [place for link in notes.causes_of(error) for place in places_in(link.__traceback__)[::-1]]
+    has_ended = (_is_a_generator(callee.frame.f_code, caller) for caller, callee in zip(places, places[1:]))
+    return any(has_ended) or any(map(_advances_an_unknown_iterator, places))
+
+
+def _is_a_generator(code: CodeType, caller: Place) -> bool:
+    if not code.co_flags & inspect.CO_GENERATOR or stack.is_plumbing(code.co_filename):
+        return False
+    return caller.frame.f_globals.get("__name__") != "contextlib" and not _is_inline(code, caller)
+
+
+def _advances_an_unknown_iterator(place: Place) -> bool:
+    """One that is written in C leaves no frame, and may have given up, or have taken an item from another."""
+    if "next(" not in place.site.source() or stack.is_plumbing(place.site.file):
+        return False
+    expressions, operation = source.running_at(place)
+    running = [operation] if operation else [node for part in expressions for node in ast.walk(part)]
+    calls = (node for node in running if isinstance(node, ast.Call) and getattr(node.func, "id", None) == "next")
+    kinds = (type(operands.value_of(iterator, place.frame)) for call in calls for iterator in call.args[:1])
+    return any(
+        type(inspect.getattr_static(kind, "__next__", None)) in (WrapperDescriptorType, type(None)) for kind in kinds
+    )
+
+
+def _is_inline(generator: CodeType, caller: Place) -> bool:
+    """An expression that its own statement uses up."""
+    if not any(generator is known for known in caller.frame.f_code.co_consts):
+        return False
+    last_lines = [statement.end_lineno or 0 for statement in source.enclosing_statements(caller)]
+    return caller.line <= generator.co_firstlineno <= (last_lines[-1] if last_lines else caller.line)

@@ -46,16 +46,16 @@ class Step:
         self._statistics = statistics
         self.has_stepped = False
         self.doubt: str | None = None  # why it is not known what to clear
-        self._leaves: dict[int, _Leaf] = {}  # by id
+        self.leaves: dict[int, _Leaf] = {}  # by id
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()  # that have begun to use their gradients
         self._scalers: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def before_backward(self, leaves: Sequence[Tensor], accumulates: bool) -> None:
         for leaf in leaves:
-            if id(leaf) not in self._leaves:
+            if id(leaf) not in self.leaves:
                 version = internals.tensors.version_of(leaf) if isinstance(leaf, Parameter) else None
-                self._leaves[id(leaf)] = _Leaf(version, _state_of(leaf.grad))
-            self._leaves[id(leaf)].is_added_to |= accumulates
+                self.leaves[id(leaf)] = _Leaf(version, _state_of(leaf.grad))
+            self.leaves[id(leaf)].is_added_to |= accumulates
 
     def note_statistics(self, nodes: Iterable[Any]) -> None:
         """So that later steps know them, even where no variable leads to their model."""
@@ -68,7 +68,7 @@ class Step:
 
     def after_backward(self, leaves: Sequence[Tensor], is_complete: bool) -> None:
         for leaf in leaves:
-            seen, gradient = self._leaves[id(leaf)], leaf.grad
+            seen, gradient = self.leaves[id(leaf)], leaf.grad
             if gradient is not None:
                 seen.gradient = WeakView(gradient) if holds_its_data(gradient) else None
                 seen.is_hidden = seen.gradient is None and seen.version is not None
@@ -81,17 +81,17 @@ class Step:
 
     def has_moved_weights(self, known: Mapping[int, Tensor]) -> bool:
         """`known` are the tensors that can be found, by id. A program may update its weights with no optimizer."""
-        weights = ((known.get(key), seen.version) for key, seen in self._leaves.items() if seen.version is not None)
+        weights = ((known.get(key), seen.version) for key, seen in self.leaves.items() if seen.version is not None)
         versions = ((internals.tensors.version_of(weight), then) for weight, then in weights if weight is not None)
         return self.has_stepped or any(now != then for now, then in versions)
 
     def why_it_cannot_clear(self, known: Mapping[int, Tensor]) -> str | None:
-        is_lost = any(seen.is_hidden and key not in known for key, seen in self._leaves.items())
+        is_lost = any(seen.is_hidden and key not in known for key, seen in self.leaves.items())
         return self.doubt or ("no variable leads to a parameter that got a sparse gradient" if is_lost else None)
 
     def clear(self, known: Mapping[int, Tensor]) -> None:
         """A gradient that was there before is filled with zeros, since it may be a view of a flat buffer."""
-        for key, seen in self._leaves.items():
+        for key, seen in self.leaves.items():
             leaf = known.get(key)
             if leaf is None or not leaf.is_leaf:
                 _fill_with_zeros(None if seen.gradient is None else seen.gradient.get())

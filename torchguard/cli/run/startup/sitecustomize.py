@@ -23,7 +23,7 @@ class _SaysUnguarded:
 
 def _guard(torch: object) -> None:
     try:
-        from .. import process
+        from torchguard.cli.run import process
     except ImportError as error:
         _say_unguarded(error)
     else:
