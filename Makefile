@@ -1,11 +1,14 @@
 PYTHON ?= python3
-TORCH ?= torch==2.14.1
+TORCH ?= 2.14.1
+JOBS ?= 2
 BIN := .venv/bin
 READY := .venv/ready
-# pyenv hides the Pythons that are not selected, and tox needs 3.8 and 3.11.
-PYENV_BINS = $(shell for version in 3.8 3.11; do pyenv prefix $$version 2>/dev/null; done | sed 's|$$|/bin:|' | tr -d '\n')
+ENV := $(if $(filter 2.14.1,$(TORCH)),.venv,.envs/$(TORCH))
+# All that the compiled front can affect: it only lets calls pass, counts them and records them.
+FRONT_TESTS := tests/front tests/checks tests/rules tests/hooks tests/reroute tests/programs
+COMPILED_TESTS := $(wildcard tests/hooks/test_compile*.py) tests/hooks/test_check_indices.py
 
-.PHONY: demo test test-slow test-front front cpu-half cuda-half test-all lint docs bench gpu sweep
+.PHONY: demo test test-slow test-front test-compiled test-libraries cpu-half cuda-half front lint docs bench gpu sweep
 
 demo: $(READY)
 	@$(BIN)/python examples/demo_labels.py
@@ -13,30 +16,39 @@ demo: $(READY)
 	@$(BIN)/python -m tests.drygpu examples/demo_fallbacks.py
 	@$(BIN)/python -m tests.drygpu examples/demo_memory.py
 
-test: $(READY)
-	$(MAKE) --no-print-directory -j2 cpu-half cuda-half WHICH="not slow"
+HALVES = $(MAKE) --no-print-directory -j$(JOBS) cpu-half cuda-half
 
-test-slow: $(READY)
-	$(MAKE) --no-print-directory -j2 cpu-half cuda-half WHICH=slow
+test: $(ENV)/ready
+	$(HALVES) WHICH="not slow"
 
-# The front that the tests and the benchmarks use stays in .venv, apart from any that you have built for yourself.
-front test-front bench gpu: export XDG_CACHE_HOME := $(CURDIR)/.venv/cache
-
-front: $(READY)
-	$(BIN)/python -m tests.drygpu -m torchguard build
+test-slow: $(ENV)/ready
+	$(HALVES) WHICH=slow
 
 test-front: front
-	TORCHGUARD_FRONT=1 $(MAKE) --no-print-directory -j2 cpu-half cuda-half WHICH="(not slow or front)"
+	TORCHGUARD_FRONT=1 $(HALVES) WHICH="(not slow or front)" FILES="$(FRONT_TESTS)"
+
+# They patch private names of Inductor, so a new torch needs them.
+test-compiled: $(ENV)/ready
+	$(MAKE) --no-print-directory cpu-half WHICH=slow FILES="$(COMPILED_TESTS)"
+
+test-libraries: .envs/libraries/ready
+	$(HALVES) ENV=.envs/libraries FILES=tests/libraries
+
+PYTEST = -m pytest -q -k "$(ONLY)" $(FILES)
+cpu-half cuda-half: export OMP_NUM_THREADS := 1
+cpu-half cuda-half: export TORCHINDUCTOR_CACHE_DIR := $(CURDIR)/$(ENV)/inductor
 
 cpu-half:
-	$(BIN)/python -m pytest -q -m "not cuda and $(WHICH)"
+	$(ENV)/bin/python $(PYTEST) -m "not cuda$(if $(WHICH), and $(WHICH))"
 
 cuda-half:
-	$(BIN)/python -m tests.drygpu -m pytest -q -m "cuda and $(WHICH)"
+	$(ENV)/bin/python -m tests.drygpu $(PYTEST) -m "cuda$(if $(WHICH), and $(WHICH))"
 
-# ENVS=torch-1.5.0,libraries runs only those.
-test-all: $(READY)
-	PATH="$(PYENV_BINS)$$PATH" $(BIN)/tox run-parallel --parallel 2 --parallel-no-spinner $(if $(ENVS),-e $(ENVS))
+# The front that the tests and the benchmarks use stays apart from any that you have built for yourself.
+front test-front bench gpu: export XDG_CACHE_HOME := $(CURDIR)/$(ENV)/cache
+
+front: $(ENV)/ready
+	$(ENV)/bin/python -m tests.drygpu -m torchguard build
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -63,5 +75,21 @@ sweep: $(READY)
 
 $(READY): setup.cfg
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet '$(TORCH)' --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet torch==2.14.1 --editable '.[dev]'
+	touch $@
+
+# It borrows torch from .venv.
+SITE_PACKAGES := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
+.envs/libraries/ready: $(READY)
+	$(BIN)/python -m venv $(@D)
+	$(BIN)/python $(SITE_PACKAGES) > "$$($(@D)/bin/python $(SITE_PACKAGES))/venv.pth"
+	$(@D)/bin/python -m pip install --quiet --requirement tests/libraries/requirements.txt
+	touch $@
+
+# torch 1.x needs Python 3.8, which pyenv hides unless it is selected. Releases before 2.5 need numpy 1.
+.envs/%/ready: $(READY)
+	PATH="$$(pyenv prefix 3.8 2> /dev/null)/bin:$$PATH" $(BIN)/uv venv --quiet --clear --seed --native-tls $(@D) \
+		--python $(if $(filter 1.%,$*),3.8,$(BIN)/python)
+	$(BIN)/uv pip install --quiet --native-tls --python $(@D) torch==$* expecttest hypothesis pytest setuptools wheel \
+		wrapt '$(if $(filter 1.% 2.0.% 2.1.% 2.2.% 2.3.% 2.4.%,$*),numpy<2,numpy)'
 	touch $@

@@ -1,1 +1,1 @@
-"""Speed, waits and memory: `make bench`. docs/cost.md has the method and the current figures."""
+"""Speed, waits and memory: `make bench`. docs/speed.md has the method and the current figures."""

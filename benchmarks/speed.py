@@ -1,4 +1,4 @@
-"""Time against plain torch, on one CPU thread. --chart writes docs/cost.svg."""
+"""Time against plain torch, on one CPU thread. --chart writes docs/speed.svg."""
 
 import collections
 import compileall
@@ -161,7 +161,7 @@ def main():
     if sys.platform == "linux":
         memory_growth()
     if "--chart" in sys.argv:
-        ROOT.joinpath("docs", "cost.svg").write_text(chart.draw(results))
+        ROOT.joinpath("docs", "speed.svg").write_text(chart.draw(results))
 
 
 if __name__ == "__main__":

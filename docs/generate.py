@@ -36,13 +36,14 @@ def _releases(since, fixed, toolkit_fixed=known_bugs.NEVER):
 def _strict_mode(bug):
     first, end = bug.established
     if bug.established in (known_bugs.ALWAYS, known_bugs.NOWHERE):
-        return "It is refused." if bug.established == known_bugs.ALWAYS else "It runs untouched."
+        return "refused" if bug.established == known_bugs.ALWAYS else "untouched"
     last = (end[0], end[1] - 1)
-    return f"It is refused on {dotted(first)}" + (f" to {dotted(last)}." if last != first else ".")
+    return f"refused on {dotted(first)}" + (f" to {dotted(last)}" if last != first else "")
 
 
-def _sentence(clause):
-    return f"{clause if clause.startswith('cuDNN') else clause[0].upper() + clause[1:]}."
+def _phrase(sentence):
+    text = re.sub(r"^[Ii]t (is )?", "", sentence).rstrip(".")
+    return text[0].lower() + text[1:]
 
 
 def known_bad_table():
@@ -50,15 +51,15 @@ def known_bad_table():
         [
             bug.call,
             bug.condition,
-            _sentence(bug.symptom.value),
-            f"It runs {bug.fallback.value}.",
+            _phrase(bug.symptom.value),
+            bug.fallback.value,
             _releases(bug.since, bug.fixed, bug.toolkit_fixed) + _backends(bug),
             _strict_mode(bug),
             f"[{bug.evidence.value}]({bug.link})",
         ]
         for bug in table.KNOWN_BUGS
     ]
-    header = ["Call", "Condition", "Without the guard", "With the guard", "torch", "In strict mode", "Evidence"]
+    header = ["Call", "Condition", "Without the guard", "Fallback", "torch", "In strict mode", "Evidence"]
     return _table(header, rows)
 
 
@@ -74,9 +75,7 @@ def uncovered_table():
         [
             f"[{entry.call}]({entry.link})",
             f"{entry.device}: {_releases(entry.since, entry.fixed)}",
-            entry.happens,
-            entry.advice,
-            entry.reason,
+            *map(_phrase, (entry.happens, entry.advice, entry.reason)),
         ]
         for entry in uncovered.UNCOVERED
     ]

@@ -41,9 +41,9 @@ class Case(NamedTuple):
     bad: Any
     make: Callable  # (tensors, value) -> (function, *arguments), so that making tensors stays out of measurements
     value: Any = None  # as reported, where it is not `bad` itself
-    silent_on_cpu: bool = False
-    form: str = ""
-    since: tuple = (0, 0)
+    silent_on_cpu: bool = False  # plain torch returns something or goes out of bounds, so that is never run
+    form: str = ""  # tells two rows of one op apart
+    since: tuple = (0, 0)  # the first torch that has the op
 
 
 def _segments(**options):

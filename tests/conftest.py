@@ -16,6 +16,8 @@ from .support import ON_STAND_IN, RELEASE, WITH_FRONT
 
 # torch takes this variable to mean its own CI. Inductor then fails on ops that it otherwise leaves to their kernels.
 IN_CI = bool(os.environ.pop("CI", ""))
+# Inductor would spend 20 seconds on trying the compiler, and start a pool of processes that each import torch.
+os.environ.update(TORCHINDUCTOR_VEC_ISA_OK="1", TORCHINDUCTOR_COMPILE_THREADS="1")
 
 
 def pytest_report_header():
@@ -40,6 +42,13 @@ def pytest_runtest_setup(item):
         pytest.skip("it would end this process's use of the GPU; `make gpu` runs it")
 
 
+@pytest.fixture(autouse=True, scope="module")
+def frozen_heap():
+    """Or else each collection, and each search of the heap, would go through all that the suite has imported."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def fresh_guard(request):
     torch.manual_seed(0)
@@ -52,7 +61,7 @@ def fresh_guard(request):
 
         controls.heal()
     if torch.cuda.is_initialized() and (ON_STAND_IN or not request.node.get_closest_marker("loses_context")):
-        if torch.cuda.memory_allocated() > 2**28:
+        if torch.cuda.memory_stats_as_nested_dict()["allocated_bytes"]["all"]["current"] > 2**28:  # the quick way
             gc.collect()  # `pytest.raises(...) as caught` ties a test's tensors into a cycle
         torch.cuda.empty_cache()
     assert not policy.blocks.get()
@@ -61,7 +70,7 @@ def fresh_guard(request):
 
 @pytest.fixture
 def guards_own_errors():
-    """For a test that causes a fault on purpose: the tasks that failed."""
+    """For a test that causes an internal error on purpose: the tasks that failed."""
     yield internal_errors.seen
     internal_errors.seen.clear()
 
@@ -109,7 +118,7 @@ def check_first(monkeypatch):
 
 @pytest.fixture
 def small_threshold(monkeypatch):
-    """Replace the known-bad table by one limit, so that fallbacks run on tensors small enough to compare."""
+    """Replace the known-bad table by one row, so that fallbacks run on tensors small enough to compare."""
 
     def impose(name, measure, most, **fields):
         bug = dataclasses.replace(
@@ -137,24 +146,14 @@ def fresh_compiler():
 
 
 @pytest.fixture
-def small_heap():
-    """For tests of failures, each of which searches the heap for tensors and models."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
-
-
-@pytest.fixture
 def empty_card(monkeypatch):
     """Nothing is left from other tests, and nothing of this one's."""
     thresholds = gc.get_threshold()
     monkeypatch.setattr(sys, "last_value", None, raising=False)
     gc.collect()
     torch.cuda.empty_cache()
-    gc.freeze()  # or else each collection would go through all that the suite has imported
     yield
     sys.last_value = None
-    gc.unfreeze()
     gc.set_threshold(*thresholds)
 
 

@@ -41,3 +41,4 @@ gradients = [torch.empty(3), torch.empty(3)]
 dist.all_gather(gradients, model.module[1].weight.grad)
 say("trained alike" if torch.equal(*gradients) and model.module[1].num_batches_tracked == 3 else "drifted")
 dist.destroy_process_group()
+os._exit(0)  # at an ordinary exit, gloo's threads now and then abort plain torch too

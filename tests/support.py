@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -16,13 +17,14 @@ import torchguard
 from torchguard import failures
 from torchguard.runtime.installed import BUILD
 
-from . import drygpu
+from . import drygpu, forking
 
 ROOT = Path(__file__).resolve().parents[1]
 RELEASE = BUILD.release
 # The suite runs without the compiled front, whatever is in the cache, unless it is asked for.
 WITH_FRONT = os.environ.setdefault("TORCHGUARD_FRONT", "0") == "1"
 ON_STAND_IN = drygpu.is_loaded()
+_READ_AFTER_TORCH = re.compile("TORCHGUARD|TORCHINDUCTOR|PROGRAM_|IPYTHON|XDG_")  # of the variables
 REFUSED_LAUNCH = "invalid (configuration )?argument"
 
 # A decorator and not a profile, because importing PyTorch's test helpers loads a profile of their own.
@@ -110,11 +112,14 @@ def python_entries(call):
     return sum(code.co_name == "kernel" and code.co_filename.endswith("dispatcher.py") for code in codes)
 
 
-def python(*arguments, cwd=None, timeout=600, **variables):
-    """Run this Python, with the checkout importable."""
+def python(*arguments, cwd=None, timeout=600, fresh=False, **variables):
+    """Run this Python, with the checkout importable. Give `fresh=True` where its start is the subject."""
     path = os.pathsep.join(filter(None, [variables.pop("PYTHONPATH", None), str(ROOT)]))
-    environment = {**os.environ, "PYTHONPATH": path, **variables}
-    command = [sys.executable, *map(str, arguments)]
+    environment, arguments = {**os.environ, "PYTHONPATH": path, **variables}, list(map(str, arguments))
+    is_a_program = arguments[:2] == ["-m", "pytest"] or arguments[0] == "-c" or arguments[0].endswith(".py")
+    if is_a_program and not fresh and path == str(ROOT) and all(map(_READ_AFTER_TORCH.match, variables)):
+        return forking.run(arguments, cwd, environment, timeout)
+    command = [sys.executable, *arguments]
     return subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=environment, timeout=timeout)
 
 

@@ -44,7 +44,7 @@ def compute(on=True):
     """
     global _library, _computing
     _computing = on
-    torch.backends.cuda.enable_flash_sdp(not on)  # fused attention has no CPU twin to give it values
+    torch.backends.cuda.enable_flash_sdp(not on)  # fused attention has no CPU kernel to give it values
     torch.backends.cuda.enable_mem_efficient_sdp(not on)
     torch.backends.cuda.enable_cudnn_sdp(False)
     if _library or not on:
@@ -148,7 +148,7 @@ class _Computation:
         self.inputs = {**self.arguments, **{name: _copied(self.arguments[name]) for name in self.written}}
 
     def fill_outputs(self, device, stream=None):
-        """Return the twin's result, or None if it has none."""
+        """Return the CPU kernel's result, or None if it has none."""
         inputs, self.inputs = self.inputs, None
         try:
             if not _small(self.outputs):

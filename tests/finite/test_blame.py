@@ -11,7 +11,7 @@ from torchguard.finite import op_log
 
 from ..support import since
 
-pytestmark = [since(2, 4), pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("small_heap")]
+pytestmark = [since(2, 4), pytest.mark.filterwarnings("ignore")]
 NAN, INF = float("nan"), float("inf")
 each_level = pytest.mark.parametrize("level", ["step", "op"])
 

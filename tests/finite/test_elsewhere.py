@@ -10,7 +10,7 @@ from torchguard.messages.notes import own_notes
 
 from ..support import python, script, since
 
-pytestmark = [since(2, 4), pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("small_heap")]
+pytestmark = [since(2, 4), pytest.mark.filterwarnings("ignore")]
 NAN = float("nan")
 
 

@@ -15,7 +15,6 @@ from torchguard.finite import feature, op_log
 
 from ..support import RELEASE, before, refusal, since
 
-pytestmark = pytest.mark.usefixtures("small_heap")
 NAN, INF = float("nan"), float("inf")
 new = since(2, 4)
 each_level = pytest.mark.parametrize("level", ["step", "op"])
@@ -446,6 +445,7 @@ def test_a_compiled_checkpoint_runs_again_as_it_first_did(taped_pass, fresh_comp
 
 
 @since(2, 6)
+@pytest.mark.slow
 def test_a_block_inside_a_compiled_function(fresh_compiler):
     @torch.compile(backend="aot_eager")
     def step(x):

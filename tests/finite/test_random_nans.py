@@ -185,7 +185,7 @@ def outcomes(level, seeds):
 
 @pytest.mark.parametrize("level", ["step", "op"])
 @pytest.mark.parametrize("trials", [25, pytest.param(1000, marks=pytest.mark.slow)])
-def test_the_planted_cause_is_named_and_no_innocent_one(level, trials, small_heap):
+def test_the_planted_cause_is_named_and_no_innocent_one(level, trials):
     found = outcomes(level, range(trials))
     assert not found["an innocent"]
     if level == "op":

@@ -10,7 +10,7 @@ import torchguard
 
 from ..support import ended_by, since
 
-pytestmark = [since(2, 4), pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("small_heap")]
+pytestmark = [since(2, 4), pytest.mark.filterwarnings("ignore")]
 each_level = pytest.mark.parametrize("level", ["step", "op"])
 GUILTY = 11
 

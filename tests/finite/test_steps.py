@@ -11,7 +11,7 @@ from torchguard.runtime import job
 
 from ..support import since
 
-pytestmark = [since(2, 4), pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("small_heap")]
+pytestmark = [since(2, 4), pytest.mark.filterwarnings("ignore")]
 NAN = float("nan")
 
 

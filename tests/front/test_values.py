@@ -126,7 +126,7 @@ def outcomes(make, device, front, **settings):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @each_maker
-def test_whatever_a_screen_passes_the_rule_passes_too(make, device, small_heap, request):
+def test_whatever_a_screen_passes_the_rule_passes_too(make, device, request):
     if device == "cuda" and make in (bag, subscript):  # their rules compute on the device
         request.getfixturevalue("gpu_values")
     in_python, screened = (outcomes(make, device, front) for front in (False, True))
@@ -159,7 +159,7 @@ def recorded_by(call, front):
 
 @pytest.mark.cuda
 @each_maker
-def test_a_record_is_the_one_that_python_makes(make, stand_in, small_heap):
+def test_a_record_is_the_one_that_python_makes(make, stand_in):
     """The stand-in's kernels do not assert here, so that each bad record can be read."""
     bad = 0
     for seed in SEEDS[:40]:

@@ -44,8 +44,8 @@ def test_it_does_nothing_while_the_guard_is_off():
 
 def test_a_library_that_calls_it_loads_nothing_more():
     code = "import sys, torchguard; {}; torchguard.check_indices(None, 3); print('torch' in sys.modules)"
-    assert output_of(code.format("pass")) == "False"
-    assert output_of(code.format("torchguard.enable(); torchguard.disable()")) == "True"
+    assert output_of(code.format("pass"), fresh=True) == "False"
+    assert output_of(code.format("torchguard.enable(); torchguard.disable()"), fresh=True) == "True"
 
 
 MISUSES = {

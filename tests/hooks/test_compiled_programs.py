@@ -171,11 +171,11 @@ def test_a_renamed_private_name_leaves_code_unchecked_and_says_so_once(name, mon
     assert not report.checks and caplog.text.count("Inductor is not as torchguard knows it") == 1
 
 
-@pytest.mark.parametrize("step", ["tracing.take_apart", "placement._chain", "tracing.origins_digest"])
+@pytest.mark.parametrize("step", ["tracing.take_apart", "placement._chain", "tracing.call_sites_digest"])
 def test_a_fault_of_ours_while_compiling_leaves_the_program_running(step, monkeypatch, guards_own_errors):
     monkeypatch.setattr(f"torchguard.hooks.inductor.{step}", lambda *_: 1 / 0)
     report = torchguard.enable()
-    with torch._inductor.config.patch(force_disable_caches=step != "tracing.origins_digest", fx_graph_cache=True):
+    with torch._inductor.config.patch(force_disable_caches=step != "tracing.call_sites_digest", fx_graph_cache=True):
         assert torch.compile(lambda x, i: x[i] + 1)(torch.ones(2), torch.tensor([1])).item() == 2
     assert guards_own_errors == {"adding checks to a compiled graph"} and report.unchecked
 

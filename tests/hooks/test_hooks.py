@@ -102,7 +102,7 @@ def test_enabling_starts_neither_cuda_nor_the_compiler():
 @pytest.mark.slow
 def test_importing_does_not_import_torch():
     code = "import sys, torchguard; print('torch' in sys.modules); torchguard.enable(); print('torch' in sys.modules)"
-    assert output_of(code).split() == ["False", "True"]
+    assert output_of(code, fresh=True).split() == ["False", "True"]
 
 
 def test_switching_on_and_off_while_other_threads_run_ops():

@@ -1,4 +1,4 @@
-"""Naming, scanning and skipping under real libraries. The recipes of docs/skipping.md run as they stand."""
+"""Naming, scanning and skipping under real libraries. The recipes of docs/bad-data.md run as they stand."""
 
 import datasets
 import lightning
@@ -24,7 +24,7 @@ from ..support import ROOT, ended_by, refusal, said_in
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-TRAINER_RECIPE, LIGHTNING_RECIPE = blocks(ROOT / "docs" / "skipping.md", "py")
+TRAINER_RECIPE, LIGHTNING_RECIPE = blocks(ROOT / "docs" / "bad-data.md", "py")[2:]
 SIZES = {"vocab_size": 50, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
 
 

@@ -16,7 +16,7 @@ from ..support import RELEASE, ROOT, output_of
 PACKAGE = ROOT / "torchguard"
 GUARD = """version errors index_errors frames state runtime introspect messages features checks failures reroute rules
 front hooks""".split()  # noqa: SIM905
-FEATURES = ["samples", "finite", "locate", "memory", "mismatch", "scanning", "skips"]
+FEATURES = ["samples", *sorted({*lifecycle.FEATURES, "scanning"} - {"samples"})]
 LAYERS = [*GUARD, *FEATURES, "lifecycle", "api", "cli", "__init__", "__main__"]
 NOT_TORCHS = {"_replace", "_asdict", "_getframe"}  # the standard library's
 
@@ -50,7 +50,6 @@ def test_a_feature_builds_on_no_other_but_samples():
     assert {used for user, used in edges() if user in FEATURES and used in FEATURES and user != used} == {"samples"}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(set(lifecycle.FEATURES) - {"samples"}))
 def test_deleting_a_feature_takes_its_folder_and_its_name_in_one_line(tmp_path, name):
     copy = shutil.copytree(PACKAGE, tmp_path / "torchguard", ignore=shutil.ignore_patterns(name))

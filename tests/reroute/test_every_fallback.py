@@ -90,7 +90,7 @@ def gradients(call, x, device, is_trained):
 @pytest.mark.parametrize("name", WITH_VALUES)
 def test_with_each_subset_of_its_arguments_needing_a_gradient(name, shrink, gpu_values):
     if ON_STAND_IN and name == "rms_norm":
-        pytest.skip("its fused kernel has no CPU twin to give it values")
+        pytest.skip("its fused kernel has no CPU kernel to give it values")
     rule, words, at, rank, call = WITH_VALUES[name]
     x = torch.randn([3, 12, 5, 6, 4][:rank], dtype=torch.float64)
     _, count = gradients(call, x, "cpu", ())

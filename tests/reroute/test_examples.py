@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import torchguard
-from torchguard.reroute import examples
+from torchguard.reroute import examples, rule
 from torchguard.reroute.known_bugs import Fallback, Symptom
 from torchguard.reroute.rule import rows_for_this_torch
+from torchguard.reroute.table import KNOWN_BUGS
 
 from .. import support
 from ..support import ON_STAND_IN, RELEASE, fallback_warnings, settle
@@ -46,6 +47,16 @@ def test_the_guard_acts_beyond_the_boundary_and_not_within(row):
     assert warned and report.fallbacks[row.rule] == 1
 
 
+ELSEWHERE = [row for row in KNOWN_BUGS if runs_here(row) and row.condition not in {own.condition for own in ROWS}]
+
+
+@support.since(2, 14)
+@pytest.mark.parametrize("row", ELSEWHERE, ids=[f"{row.call}: {row.condition}" for row in ELSEWHERE])
+def test_so_it_does_for_the_rows_of_other_builds(row, monkeypatch):
+    monkeypatch.setattr(rule, "rows_for_this_torch", lambda: [row])
+    test_the_guard_acts_beyond_the_boundary_and_not_within(row)
+
+
 @support.since(2, 4)
 def test_a_shape_that_was_ordinary_is_measured_again_with_other_strides():
     memory = torch.empty(2**31 + 64, device="cuda", dtype=torch.uint8)
@@ -69,7 +80,7 @@ def test_plain_torch_fails_where_its_host_code_can_show_it(row):
 
 
 @each_row
-def test_a_remedy_peaks_below_twice_the_whole_call(row, stand_in):
+def test_a_fallback_peaks_below_twice_the_whole_call(row, stand_in):
     if row.fallback is Fallback.CPU or row.symptom is Symptom.NO_MEMORY or "mask" in row.condition:
         pytest.skip("there is no whole call to compare with")
     within, beyond = row.example.within, row.example.beyond

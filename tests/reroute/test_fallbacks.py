@@ -87,7 +87,7 @@ def outcome(call, x, device):
 @pytest.mark.parametrize("seed", range(3))
 def test_the_remedy_matches_the_cpu_and_keeps_the_layout(name, seed, shrink):
     if ON_STAND_IN and name == "rms_norm":
-        pytest.skip("its fused kernel has no CPU twin to give it values")
+        pytest.skip("its fused kernel has no CPU kernel to give it values")
     *row, rank, call = ROWS[name]
     draw = random.Random(seed)
     batch = 1 if seed == 0 and rank > 2 else draw.randint(2, 4)  # one long video has to be split along its channels

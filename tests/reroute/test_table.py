@@ -1,4 +1,4 @@
-"""The known-bad table's decisions, for builds and limits that cannot be run here."""
+"""The known-bad table's decisions, for builds that cannot be run here."""
 
 from types import SimpleNamespace
 
@@ -6,6 +6,7 @@ import pytest
 
 from torchguard import rules
 from torchguard.reroute import known_bugs
+from torchguard.reroute.known_bugs import Evidence, KnownBug, Symptom
 from torchguard.reroute.table import KNOWN_BUGS
 from torchguard.runtime import internals
 from torchguard.runtime.releases import Backend, Build, parse_build
@@ -41,53 +42,7 @@ def rocm(version):
 
 
 DISTANCE = {"backward_bytes": 0, "last_offset": 0, "distances": 0}
-SOLVE = {"batch": 2, "batched_size": 3}
-TRIANGULAR = {"batch": 2, "uses_batched_kernel": True}
-LOSS = {"is_spatial": True, "is_reduced": True}
-SCAN = {"elements": 2**31, "last_start": 0}
 BACKWARD = {"backward": True}
-SOFTMAX = {**BACKWARD, "odd_float64_width": 0}
-NORM = {**BACKWARD, "elements": 0, "has_odd_parameters": True, "is_narrow": True}
-
-# rule, other sizes, the size that varies, its last safe value, builds that are affected, builds that are not
-BOUNDARIES = [
-    ("cdist", {**DISTANCE, **BACKWARD}, "last_offset", 2**31 - 1, [cuda("1.10"), cuda("2.14.1")], [cuda("2.15")]),
-    ("cdist", DISTANCE, "distances", 2**24 - 1, [rocm("2.14")], [rocm("2.15"), cuda("2.14")]),
-    ("pdist", DISTANCE, "distances", 2**24 - 1, [rocm("2.5")], [rocm("2.15"), cuda("2.5")]),
-    ("inverse", {}, "batch", 65536, [rocm("2.5"), rocm("3.0")], [cuda("2.5")]),
-    ("solve", SOLVE, "batch", 65536, [rocm("2.16")], [cuda("2.16")]),
-    ("solve", SOLVE, "batched_size", 1024, [cuda("1.5"), cuda("1.9.1")], [cuda("1.10")]),
-    (
-        *("solve_triangular", {**TRIANGULAR, "batch": 1}, "right_hand_sides", 524280),
-        *([cuda("2.2", "11.8")], [cuda("2.2", "12.1"), cuda("2.3", "11.8")]),
-    ),
-    (
-        *("solve_triangular", TRIANGULAR, "right_hand_sides", 524280),
-        *([cuda("2.3"), cuda("2.16", "13.1")], [cuda("2.16", "13.2")]),
-    ),
-    ("eigh", {}, "batch", 32000, [cuda("2.8"), cuda("3.1")], [cuda("2.7.1")]),
-    ("large_cross_entropy", {**LOSS, "is_spatial": False}, "elements", 2**31 - 1, [cuda("1.12")], [cuda("1.13")]),
-    ("large_cross_entropy", LOSS, "elements", 2**31 - 1, [cuda("2.1.2")], [cuda("2.2")]),
-    ("large_cross_entropy", {"is_spatial": False, "is_reduced": False}, "elements", 2**32, [], [cuda("2.1")]),
-    ("large_cross_entropy", {**LOSS, **BACKWARD}, "elements", 2**31 - 1, [cuda("2.13")], [cuda("2.14")]),
-    ("large_cross_entropy", {**LOSS, **BACKWARD, "is_reduced": False}, "elements", 2**31 - 1, [], [cuda("2.13")]),
-    ("softmax", {**SOFTMAX, "is_along_last": False}, "elements", 2**32, [cuda("2.14.1"), rocm("2.14")], [cuda("2.15")]),
-    ("softmax", {**SOFTMAX, "is_along_last": True}, "elements", 2**32, [], [cuda("2.11")]),
-    ("softmax", {"elements": 0}, "odd_float64_width", 512, [cuda("2.4"), cuda("2.6")], [cuda("2.3"), cuda("2.7")]),
-    ("conv3d", {"cudnn_version": 91002}, "elements", 2**30 - 1, [cuda("2.8")], [cuda("2.9"), rocm("2.8")]),
-    ("conv3d", {"cudnn_version": 90701}, "elements", 2**30 - 1, [], [cuda("2.7.1")]),
-    ("cumsum", {**SCAN, "is_along_last": False}, "last_start", 2**32 - 1, [cuda("2.9.1")], [cuda("2.10")]),
-    ("cumsum", {**SCAN, "is_along_last": True}, "last_start", 2**32 - 1, [cuda("2.6")], [cuda("2.7")]),
-    ("cummax", {**SCAN, "is_along_last": True}, "elements", 2**31 - 1, [cuda("2.4"), cuda("2.16")], []),
-    ("cummax", {**SCAN, "is_along_last": False}, "last_start", 2**32 - 1, [cuda("2.4"), cuda("2.16")], []),
-    ("layer_norm", NORM, "rows", 65536, [cuda("2.8"), cuda("2.14.1")], [cuda("2.7"), cuda("2.15")]),
-    ("layer_norm", {"elements": 0, "width": 3}, "rows", 2**23 - 1, [rocm("2.12")], [rocm("2.14"), cuda("2.12")]),
-    ("layer_norm", {"elements": 0, "width": 4}, "rows", 2**23 - 1, [], [rocm("2.12")]),
-    ("arange", {}, "elements", 2**32, [cuda("2.14.1")], [cuda("2.15")]),
-    ("grid_sample", {"cudnn_version": 8902}, "batch", 65535, [cuda("1.5"), cuda("2.3")], [rocm("2.3")]),
-    ("grid_sample", {"cudnn_version": 91900}, "batch", 65535, [], [cuda("2.10"), cuda("2.11")]),
-    ("grid_sample", {"cudnn_version": 0}, "batch", 65535, [], [cuda("2.3")]),
-]
 
 
 def first_exceeded(build, rule, **sizes):
@@ -97,15 +52,30 @@ def first_exceeded(build, rule, **sizes):
     )
 
 
-@pytest.mark.parametrize("rule, sizes, name, last_safe, affected, unaffected", BOUNDARIES)
-def test_the_decision_at_the_boundary(rule, sizes, name, last_safe, affected, unaffected):
-    def is_rerouted(build, value):
-        return first_exceeded(build, rule, **{**sizes, name: value}) is not None
+def invented(**fields):
+    return KnownBug("op", "", "", "rows", 100, Symptom.WRONG, "", Evidence.REPORTED, example=None, **fields)
 
-    for build in affected:
-        assert is_rerouted(build, last_safe + 1) and not is_rerouted(build, last_safe)
-    for build in [*unaffected, parse_build("2.14.1+cpu")]:
-        assert not is_rerouted(build, last_safe + 1)
+
+@pytest.mark.parametrize(
+    "fields, affected, unaffected",
+    [
+        ({}, [cuda("1.5"), cuda("3.0")], [rocm("2.5"), parse_build("2.14.1+cpu")]),
+        ({"since": (2, 4), "fixed": (2, 10)}, [cuda("2.4"), cuda("2.9.1")], [cuda("2.3.1"), cuda("2.10")]),
+        ({"toolkit_fixed": (13, 2)}, [cuda("2.16", "13.1")], [cuda("2.16", "13.2")]),
+        ({"backends": (Backend.ROCM,)}, [rocm("2.5")], [cuda("2.5")]),
+    ],
+)
+def test_the_builds_that_a_row_applies_to(fields, affected, unaffected):
+    table = [invented(**fields)]
+    assert [build for build in affected + unaffected if known_bugs.applying(table, build)] == affected
+
+
+def test_the_calls_that_a_row_applies_to():
+    bug = invented(backward=True, when=lambda sizes: sizes.is_odd)
+    call = {"rows": 100, "backward": True, "is_odd": True}
+    assert bug.is_exceeded(SimpleNamespace(**call))
+    for change in ({"rows": 99}, {"backward": False}, {"is_odd": False}):
+        assert not bug.is_exceeded(SimpleNamespace(**{**call, **change}))
 
 
 def test_a_nightly_may_lack_its_releases_fix_so_it_is_rerouted_but_never_refused():
@@ -125,7 +95,7 @@ def test_a_kernel_that_rocm_shares_is_rerouted_there_but_never_refused():
     assert first_exceeded(rocm("2.11"), "fractional_max_pool", planes=65536) is None  # a limit of CUDA's launches
 
 
-def test_a_limit_with_no_known_fix_is_refused_only_where_it_is_established():
+def test_a_bug_with_no_known_fix_is_refused_only_where_it_is_established():
     sizes = {"elements": 2**31, "last_start": 0, "is_along_last": True}
     found = {version: first_exceeded(cuda(version), "cummax", **sizes) for version in ("2.4", "2.11", "2.16")}
     assert {version: bug.is_certain for version, bug in found.items()} == {
@@ -136,7 +106,7 @@ def test_a_limit_with_no_known_fix_is_refused_only_where_it_is_established():
 
 
 @pytest.mark.parametrize("bug", KNOWN_BUGS, ids=lambda bug: f"{bug.call}: {bug.condition}")
-def test_every_limit_belongs_to_a_rule_and_has_evidence(bug):
+def test_every_row_belongs_to_a_rule_and_has_evidence(bug):
     forms = {rule.sizes.form for rule in rules.RULES if rule.name == bug.rule and not rule.checks_values}
     assert forms and forms >= set(bug.forms)
     assert bug.link.startswith("https://github.com/") and bug.since < bug.fixed

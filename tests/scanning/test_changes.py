@@ -84,7 +84,7 @@ def state_of(model):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_what_the_step_changed_is_put_back(name, small_heap):
+def test_what_the_step_changed_is_put_back(name):
     if name == "inference mode" and not hasattr(torch, "inference_mode"):
         pytest.skip("needs inference mode")
     model = MODELS[name]()

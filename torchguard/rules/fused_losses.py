@@ -21,7 +21,7 @@ from .assertions import as_check_indices
 def linear_cross_entropy(
     hidden: Tensor, weight: Tensor, target: Tensor, name: str, ignore: int = -100, shift: bool = False
 ) -> Iterator[Condition]:
-    """The same for `linear_cross_entropy`, and for the [fused losses](custom-kernels.md#fused-losses) of libraries."""
+    """The same for `linear_cross_entropy`, and for the [fused losses](bad-data.md#fused-losses) of libraries."""
     if weight.dim() != 2 or hidden.shape != (*target.shape, weight.shape[1]) or not holds_integers(target):
         return
     if shift and target.dim():  # no position predicts the first token

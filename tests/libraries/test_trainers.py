@@ -1,4 +1,4 @@
-"""The README's snippets for Trainer and Lightning, run as they stand."""
+"""The docs' snippets for Trainer and Lightning, run as they stand."""
 
 import lightning
 import pytest
@@ -7,10 +7,12 @@ import transformers
 
 import torchguard
 
-from ..project.test_docs import LIGHTNING, TRAINER
+from ..project.test_docs import blocks
+from ..support import ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
+TRAINER, LIGHTNING = blocks(ROOT / "docs" / "bad-data.md", "py")[:2]
 BAD_ROW = 21
 
 
