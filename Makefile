@@ -88,8 +88,8 @@ SITE_PACKAGES := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
 
 # torch 1.x needs Python 3.8, which pyenv hides unless it is selected. Releases before 2.5 need numpy 1.
 .envs/%/ready: $(READY)
-	PATH="$$(pyenv prefix 3.8 2> /dev/null)/bin:$$PATH" $(BIN)/uv venv --quiet --clear --seed --native-tls $(@D) \
+	PATH="$$(pyenv prefix 3.8 2> /dev/null)/bin:$$PATH" $(BIN)/uv venv --quiet --clear --seed $(@D) \
 		--python $(if $(filter 1.%,$*),3.8,$(BIN)/python)
-	$(BIN)/uv pip install --quiet --native-tls --python $(@D) torch==$* expecttest hypothesis pytest setuptools wheel \
+	$(BIN)/uv pip install --quiet --python $(@D) torch==$* expecttest hypothesis pytest setuptools wheel \
 		wrapt '$(if $(filter 1.% 2.0.% 2.1.% 2.2.% 2.3.% 2.4.%,$*),numpy<2,numpy)'
 	touch $@

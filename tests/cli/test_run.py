@@ -47,7 +47,7 @@ def test_the_script_sees_what_python_would_show_it(form, tmp_path):
     """
     script(tmp_path, code, "job/script.py")
     arguments = [*form, "--strict", "-m", "--", "--help", "a b"]
-    guarded, plain = cli("run", "--report", *arguments, cwd=tmp_path), python(*arguments, cwd=tmp_path)
+    guarded, plain = cli("run", "--report", *arguments, cwd=tmp_path), python(*arguments, cwd=tmp_path, fresh=True)
     assert json.loads(guarded.stdout) == json.loads(plain.stdout)
     assert guarded.returncode == plain.returncode == 17
 

@@ -1,4 +1,4 @@
-"""The CPU twin of a CUDA kernel: the CPU kernel, corrected where the two accept different input."""
+"""What gives a CUDA kernel its values: the CPU kernel, corrected where the two accept different input."""
 
 import re
 
@@ -24,14 +24,14 @@ class NoCpuKernel(Exception):
 
 def run(op, arguments):
     """The result of `op` for CPU arguments, named and in order. It may replace them by wider ones."""
-    twin = _CORRECTED.get(op._opname, call_cpu_kernel)
+    kernel = _CORRECTED.get(op._opname, call_cpu_kernel)
     try:
-        return _with_verdict(twin, op, arguments)
+        return _with_verdict(kernel, op, arguments)
     except NoCpuKernel:
         arguments.update({name: _widened(value) for name, value in arguments.items()})
         if "half_to_float" in arguments:
             arguments["half_to_float"] = False  # the input is float32 by now
-        return _with_verdict(twin, op, arguments)
+        return _with_verdict(kernel, op, arguments)
 
 
 def call_cpu_kernel(op, arguments):
@@ -40,9 +40,9 @@ def call_cpu_kernel(op, arguments):
     return op.redispatch(_CPU, *positional, **{name: arguments[name] for name in keywords & arguments.keys()})
 
 
-def _with_verdict(twin, op, arguments):
+def _with_verdict(kernel, op, arguments):
     try:
-        return twin(op, arguments)
+        return kernel(op, arguments)
     except (IndexError, RuntimeError) as error:
         is_gap = isinstance(error, NotImplementedError) or _ABOUT_DTYPES_OR_OPTIONS.search(str(error))
         raise (NoCpuKernel if is_gap else FailedAssert)(str(error)) from None

@@ -1,4 +1,4 @@
-"""The screens of the rules for valid calls. Each limit is lowered in turn to just what a call measures."""
+"""The fast paths of the rules for valid calls. Each threshold is lowered in turn to just what a call measures."""
 
 import random
 
@@ -100,7 +100,7 @@ def measures_of(rule):
     return sorted({row.measure for row in rows} & set(rule.sizes.upper_bounds))
 
 
-SCREENED = [
+MEASURES = [
     pytest.param(rule, measure, id=f"{rule.sizes.__name__}-{measure}")
     for rule in rules.RULES
     if not rule.checks_values and rule.ops
@@ -108,8 +108,8 @@ SCREENED = [
 ]
 
 
-@pytest.mark.parametrize("rule, measure", SCREENED)
-def test_whatever_a_screen_passes_the_rule_passes_too(rule, measure, monkeypatch):
+@pytest.mark.parametrize("rule, measure", MEASURES)
+def test_whatever_the_front_passes_the_rule_passes_too(rule, measure, monkeypatch):
     packet, _, overload = rule.ops[0].partition(".")
     op, draw, asked = getattr(getattr(aten, packet), overload or "default"), random.Random(0).choice, []
     monkeypatch.setattr(handlers.FallbackHandler, "_is_ordinary", lambda self, *_: asked.append(self._rule) or True)

@@ -1,4 +1,4 @@
-"""The screens of the rules on values: what they pass, what they count, and what they record."""
+"""The fast paths of the rules on values: what they pass, what they count, and what they record."""
 
 import collections
 import contextlib
@@ -126,18 +126,18 @@ def outcomes(make, device, front, **settings):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @each_maker
-def test_whatever_a_screen_passes_the_rule_passes_too(make, device, request):
+def test_whatever_the_front_passes_the_rule_passes_too(make, device, request):
     if device == "cuda" and make in (bag, subscript):  # their rules compute on the device
         request.getfixturevalue("gpu_values")
-    in_python, screened = (outcomes(make, device, front) for front in (False, True))
+    in_python, with_front = (outcomes(make, device, front) for front in (False, True))
     kinds = collections.Counter()
-    for seed, (expected, actual) in enumerate(zip(in_python, screened)):
+    for seed, (expected, actual) in enumerate(zip(in_python, with_front)):
         assert actual._replace(entries=None) == expected._replace(entries=None), seed
         kinds["refused" if actual.raised else "passed" if actual.entries < expected.entries else "left"] += 1
     assert kinds["refused"] >= 10 and kinds["passed"] >= 10
 
 
-def test_each_rule_with_a_screen_is_drawn():
+def test_each_rule_with_the_front_is_drawn():
     drawn = {rule for make in MAKERS for outcome in outcomes(make, "cpu", True) for rule in outcome.checks}
     assert drawn == {rule.name for rule in rules.RULES if getattr(rule, "fast_path", None)}
 

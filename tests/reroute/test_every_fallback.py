@@ -61,7 +61,7 @@ WITH_VALUES = {
 # fmt: on
 
 
-def test_every_rule_and_remedy_has_a_call_here():
+def test_every_rule_and_fallback_has_a_call_here():
     def row_of(rule, words, *_):
         return next(row for row in table.KNOWN_BUGS if row.rule == rule and words in f"{row.call}: {row.condition}")
 

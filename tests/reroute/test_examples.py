@@ -47,7 +47,11 @@ def test_the_guard_acts_beyond_the_boundary_and_not_within(row):
     assert warned and report.fallbacks[row.rule] == 1
 
 
-ELSEWHERE = [row for row in KNOWN_BUGS if runs_here(row) and row.condition not in {own.condition for own in ROWS}]
+# A row for torch 1.x alone may concern a function that only the wrappers of those releases see.
+HERE = {(row.call, row.condition) for row in ROWS}
+ELSEWHERE = [
+    row for row in KNOWN_BUGS if runs_here(row) and row.fixed > (2, 0) and (row.call, row.condition) not in HERE
+]
 
 
 @support.since(2, 14)

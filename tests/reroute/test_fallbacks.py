@@ -85,7 +85,7 @@ def outcome(call, x, device):
 
 @pytest.mark.parametrize("name", ROWS)
 @pytest.mark.parametrize("seed", range(3))
-def test_the_remedy_matches_the_cpu_and_keeps_the_layout(name, seed, shrink):
+def test_the_fallback_matches_the_cpu_and_keeps_the_layout(name, seed, shrink):
     if ON_STAND_IN and name == "rms_norm":
         pytest.skip("its fused kernel has no CPU kernel to give it values")
     *row, rank, call = ROWS[name]
@@ -130,7 +130,7 @@ def test_with_no_axis_left_it_uses_the_cpu_or_refuses(shrink):
     assert report.errors == {"attention": 1}
 
 
-def test_a_clean_error_brings_the_remedy_and_an_earlier_kernels_error_does_not(stand_in):
+def test_a_clean_error_brings_the_fallback_and_an_earlier_kernels_error_does_not(stand_in):
     def shrunk(x):
         return F.interpolate(x, (8, 8), mode="bicubic", antialias=True)
 
@@ -157,7 +157,7 @@ def test_a_recurrence_runs_without_cudnn_and_leaves_it_on(shrink, monkeypatch):
     assert seen == [False, was_enabled] and report.fallbacks == {"rnn": 1}
 
 
-def test_a_mode_does_not_turn_the_remedy_off(shrink):
+def test_a_mode_does_not_turn_the_fallback_off(shrink):
     from torch.utils.flop_counter import FlopCounterMode
 
     shrink(*ROWS["avg_pool2d"][:3])

@@ -331,6 +331,7 @@ def test_an_error_that_the_program_has_gone_on_from_keeps_no_dataset_and_loads_n
 
 
 @pytest.mark.slow
+@since(2, 4)
 def test_the_search_takes_memory_in_proportion_to_the_tensor():
     code = """
         import resource, torch, torchguard

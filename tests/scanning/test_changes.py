@@ -135,6 +135,7 @@ def test_a_lazy_module_of_any_class_stays_initialized():
     assert model[0].norms[0].num_batches_tracked == 0 and model[1].num_batches_tracked == 0 and scanned(model) == (21,)
 
 
+@since(2, 4)  # earlier, a hook may not remove itself
 def test_hooks_are_put_back_in_their_order_and_new_ones_taken_off():
     model, calls = nn.Linear(4, 3), []
 

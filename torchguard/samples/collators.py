@@ -59,7 +59,7 @@ def keeps_the_order(dataset: Any) -> bool:
     if method is not None:
         return is_a_table(dataset) and not internals.loaders.has_a_transform(dataset)
     lookup = inspect.getattr_static(type(dataset), "__getattr__", None)  # which might supply that method
-    return lookup is None or _definition_of(lookup)[0].startswith("torch_geometric.")
+    return lookup is None or _definition_of(lookup)[0].startswith(("torch.", "torch_geometric."))
 
 
 def is_a_table(dataset: Any) -> bool:

@@ -93,7 +93,10 @@ def may_have_upset_an_iterator(error: BaseException) -> bool:
     """Whether it has passed through a generator, which then ends, or through the like of `islice` and `zip`."""
     places = [place for link in notes.causes_of(error) for place in places_in(link.__traceback__)[::-1]]
     has_ended = (_is_a_generator(callee.frame.f_code, caller) for caller, callee in zip(places, places[1:]))
-    return any(has_ended) or any(map(_advances_an_unknown_iterator, places))
+    was_fetching = "in DataLoader worker" in str(error) or any(
+        each.frame.f_code.co_name == "__next__" for each in places
+    )
+    return any(has_ended) or any(_advances_an_unknown_iterator(place, was_fetching) for place in places)
 
 
 def _is_a_generator(code: CodeType, caller: Place) -> bool:
@@ -102,11 +105,13 @@ def _is_a_generator(code: CodeType, caller: Place) -> bool:
     return caller.frame.f_globals.get("__name__") != "contextlib" and not _is_inline(code, caller)
 
 
-def _advances_an_unknown_iterator(place: Place) -> bool:
+def _advances_an_unknown_iterator(place: Place, was_fetching: bool) -> bool:
     """One that is written in C leaves no frame, and may have given up, or have taken an item from another."""
     if "next(" not in place.site.source() or stack.is_plumbing(place.site.file):
         return False
     expressions, operation = source.running_at(place)
+    if operation is None and not was_fetching:  # before Python 3.11, it is not known which call on a line has failed
+        return False
     running = [operation] if operation else [node for part in expressions for node in ast.walk(part)]
     calls = (node for node in running if isinstance(node, ast.Call) and getattr(node.func, "id", None) == "next")
     kinds = (type(operands.value_of(iterator, place.frame)) for call in calls for iterator in call.args[:1])

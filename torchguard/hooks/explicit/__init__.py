@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import numbers
 from types import SimpleNamespace
 from typing import Any
@@ -12,13 +13,14 @@ from ...checks.rule import ExplicitRule
 from ...rules import assertions
 from ...runtime import internals
 from ...runtime.calls import current_policy
-from ...runtime.installed import HAS_DISPATCHER_HOOKS
+from ...runtime.installed import BUILD, HAS_DISPATCHER_HOOKS
 from ...runtime.tensors import holds_integers
 from ...state import policy
 from .serving import is_compiling_for_this_process, serve
 
 _SymInt: Any = getattr(torch, "SymInt", int)
-_Proxy: Any = getattr(getattr(torch, "fx", None), "Proxy", ())  # stands for any value while torch.fx traces
+# It stands for any value while torch.fx traces. Old torch does not import that package by itself.
+_Proxy: Any = importlib.import_module("torch.fx").Proxy if BUILD.release >= (1, 8) else ()
 _NUMPY_IN_A_GRAPH = "check_indices in compiled code, where size or ignore is a numpy number and not an int"
 _state = SimpleNamespace(is_installed=False)
 
