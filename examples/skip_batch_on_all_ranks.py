@@ -6,6 +6,7 @@ silently run a step apart. So the ranks vote before each part of the step in whi
 
 import hashlib
 import sys
+import time
 
 import torch
 import torch.distributed as dist
@@ -67,6 +68,7 @@ def main():
     weights = hashlib.sha256(repr([parameter.tolist() for parameter in model.parameters()]).encode()).hexdigest()
     sys.stdout.write(f"rank {rank} skipped {skipped}, weights {weights[:12]}\n")
     dist.destroy_process_group()
+    time.sleep(0.5)  # gloo's threads abort the process if they still hold a tensor when Python exits
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import collections
 import sys
+import time
 
 import torch
 import torch.distributed as dist
@@ -84,3 +85,4 @@ elif sys.argv[1] == "finite":
 else:
     train(WRAPPERS[sys.argv[1]], bad_label=99)  # guarded from outside, by `torchguard run`
 dist.destroy_process_group()
+time.sleep(0.5)  # gloo's threads abort the process if they still hold a tensor when Python exits

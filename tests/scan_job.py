@@ -1,6 +1,7 @@
 """One rank of a two-rank job that scans its data, where only rank 1 has a bad sample."""
 
 import os
+import time
 
 import torch
 import torch.distributed as dist
@@ -41,4 +42,4 @@ gradients = [torch.empty(3), torch.empty(3)]
 dist.all_gather(gradients, model.module[1].weight.grad)
 say("trained alike" if torch.equal(*gradients) and model.module[1].num_batches_tracked == 3 else "drifted")
 dist.destroy_process_group()
-os._exit(0)  # at an ordinary exit, gloo's threads now and then abort plain torch too
+time.sleep(0.5)  # gloo's threads abort the process if they still hold a tensor when Python exits

@@ -3,6 +3,7 @@
 import datetime
 import runpy
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -63,3 +64,4 @@ if __name__ == "__main__":
     sys.stdout.write(f"wrong: {wrong}\n")
     waits_if_it_calls_the_model_alone()
     dist.destroy_process_group()
+    time.sleep(0.5)  # gloo's threads abort the process if they still hold a tensor when Python exits

@@ -174,9 +174,9 @@ def test_rows_are_tried_in_processes_of_their_own(tmp_path, gpu_values, stand_in
     code = """
         import dataclasses, json
         from torchguard.cli.doctor.verification import verify
-        from torchguard.reroute.table import LIMITS
+        from torchguard.reroute.table import KNOWN_BUGS
         if __name__ == "__main__":
-            pool, right_here, huge = (next(row for row in LIMITS if row.rule == name) for name in NAMES)
+            pool, right_here, huge = (next(row for row in KNOWN_BUGS if row.rule == name) for name in NAMES)
             doubled = pool.example._replace(code="x * (1 + x.is_cuda * (n > 65535))")
             never_right = dataclasses.replace(pool, example=doubled)
             print(json.dumps([row["verdict"] for row in verify([pool, right_here, huge, never_right], 8, 100)]))

@@ -23,6 +23,7 @@ NEEDS = {
     "wait=False": [pytest.mark.cuda, since(2, 9)],
     "4096": [pytest.mark.cuda, since(2, 14), before(2, 15), pytest.mark.skipif(not ON_STAND_IN, reason="its sizes")],
 }
+FRAMES_AND_TORCHS_LOGS = r"(?m)^Traceback .*\n( .*\n)+|^\[?W\d{4} .*\n"
 COMPUTING_VALUES = (
     "from tests.drygpu import controls, values; values.compute(); import runpy; runpy.run_path('train.py')"
 )
@@ -48,7 +49,7 @@ def printed_by(program, folder):
     script(folder, program, "train.py")
     needs_values = ON_STAND_IN and "wait=False" in program
     finished = python(*(["-c", COMPUTING_VALUES] if needs_values else ["train.py"]), cwd=folder)
-    without_frames = re.sub(r"(?m)^Traceback .*\n( .*\n)+", "", finished.stderr).replace(f"{folder}/", "")
+    without_frames = re.sub(FRAMES_AND_TORCHS_LOGS, "", finished.stderr).replace(f"{folder}/", "")
     return without_frames + finished.stdout
 
 
@@ -56,7 +57,7 @@ def is_shown(shown, printed):
     return doctest.OutputChecker().check_output(shown, printed, doctest.ELLIPSIS)
 
 
-@pytest.mark.parametrize("program, shown", examples())
+@pytest.mark.parametrize("program, shown", list(examples()))
 def test_a_program_prints_what_follows_it(program, shown, tmp_path, without_front):
     shown = shown.replace("2.11.0+cu130", str(torch.__version__))
     if "is_available" in program and not torch.cuda.is_available():

@@ -17,6 +17,7 @@ from torchguard.scanning import changes
 
 from ..programs.comparison import changed_values
 from ..programs.snapshots import leaves, snapshot
+from ..programs.test_tracing import has_torchscript
 from ..support import since
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -192,6 +193,7 @@ class Counting(nn.Module):
 
 
 @since(2, 4)
+@has_torchscript
 def test_a_scripted_module():
     model = torch.jit.script(Counting())
     assert scanned(lambda x: model.eval()(x)) == (21,) and model.training and not model.total.any()
