@@ -8,7 +8,10 @@ ENV := $(if $(filter 2.14.1,$(TORCH)),.venv,.envs/$(TORCH))
 FRONT_TESTS := tests/front tests/checks tests/rules tests/hooks tests/reroute tests/programs
 COMPILED_TESTS := $(wildcard tests/hooks/test_compile*.py) tests/hooks/test_check_indices.py
 
-.PHONY: demo test test-slow test-front test-compiled test-libraries cpu-half cuda-half front lint docs bench gpu sweep
+# Hundreds of test processes import torch, and each would compile it again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-slow test-front test-compiled test-release test-libraries cpu-half cuda-half front lint docs bench gpu sweep
 
 demo: $(READY)
 	@$(BIN)/python examples/demo_labels.py
@@ -26,6 +29,10 @@ test-slow: $(ENV)/ready
 
 test-front: front
 	TORCHGUARD_FRONT=1 $(HALVES) WHICH="(not slow or front)" FILES="$(FRONT_TESTS)"
+
+# Each quick test once, and with the front where that can matter.
+test-release: test-front
+	$(HALVES) WHICH="not slow" FILES="$(FRONT_TESTS:%=--ignore=%)"
 
 # They patch private names of Inductor, so a new torch needs them.
 test-compiled: $(ENV)/ready
@@ -75,7 +82,7 @@ sweep: $(READY)
 
 $(READY): setup.cfg
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet torch==2.14.1 --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-compile torch==2.14.1 --editable '.[dev]'
 	touch $@
 
 # It borrows torch from .venv.
@@ -83,7 +90,7 @@ SITE_PACKAGES := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
 .envs/libraries/ready: $(READY)
 	$(BIN)/python -m venv $(@D)
 	$(BIN)/python $(SITE_PACKAGES) > "$$($(@D)/bin/python $(SITE_PACKAGES))/venv.pth"
-	$(@D)/bin/python -m pip install --quiet --requirement tests/libraries/requirements.txt
+	$(@D)/bin/python -m pip install --quiet --no-compile --requirement tests/libraries/requirements.txt
 	touch $@
 
 # torch 1.x needs Python 3.8, which pyenv hides unless it is selected. Releases before 2.5 need numpy 1.

@@ -55,6 +55,7 @@ ELSEWHERE = [
 
 
 @support.since(2, 14)
+@support.before(2, 15)  # later releases lack a backend that an old row names
 @pytest.mark.parametrize("row", ELSEWHERE, ids=[f"{row.call}: {row.condition}" for row in ELSEWHERE])
 def test_so_it_does_for_the_rows_of_other_builds(row, monkeypatch):
     monkeypatch.setattr(rule, "rows_for_this_torch", lambda: [row])
