@@ -42,17 +42,19 @@ test-libraries: .envs/libraries/ready
 	$(HALVES) ENV=.envs/libraries FILES=tests/libraries
 
 PYTEST = -m pytest -q -k "$(ONLY)" $(FILES)
+OR_NONE_MATCH = $(if $(ONLY),|| test $$? = 5)
 cpu-half cuda-half: export OMP_NUM_THREADS := 1
 cpu-half cuda-half: export TORCHINDUCTOR_CACHE_DIR := $(CURDIR)/$(ENV)/inductor
 
 cpu-half:
-	$(ENV)/bin/python $(PYTEST) -m "not cuda$(if $(WHICH), and $(WHICH))"
+	$(ENV)/bin/python $(PYTEST) -m "not cuda$(if $(WHICH), and $(WHICH))" $(OR_NONE_MATCH)
 
 cuda-half:
-	$(ENV)/bin/python -m tests.drygpu $(PYTEST) -m "cuda$(if $(WHICH), and $(WHICH))"
+	$(ENV)/bin/python -m tests.drygpu $(PYTEST) -m "cuda$(if $(WHICH), and $(WHICH))" $(OR_NONE_MATCH)
 
 # The front that the tests and the benchmarks use stays apart from any that you have built for yourself.
 front test-front bench gpu: export XDG_CACHE_HOME := $(CURDIR)/$(ENV)/cache
+%/ready: export XDG_CACHE_HOME := $(XDG_CACHE_HOME)
 
 front: $(ENV)/ready
 	$(ENV)/bin/python -m tests.drygpu -m torchguard build

@@ -33,7 +33,7 @@ def test_an_error_keeps_its_type_args_and_text_and_gains_one_note(asked):
     with pytest.raises(KeyError) as caught, torchguard.guard(), torchguard.guard():
         raise KeyError("label")
     assert (caught.value.args, str(caught.value)) == (("label",), "'label'")
-    assert caught.value.__notes__ == ["torchguard: a fact"] and len(asked) == 2
+    assert caught.value.__notes__ == ["torchguard: a fact"] and len(asked) == 1
 
 
 def test_nothing_is_asked_about_an_error_that_is_caught_inside_nor_about_an_exit(asked):

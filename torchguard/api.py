@@ -35,7 +35,7 @@ def enable(*, strict: bool = False, skip: Iterable[str] = (), wait: bool = True,
 
     strict: raise UnsafeCallError instead of running a known-bad call in tiles or on the CPU.
     skip: names of rules or families to leave alone; `torchguard rules` lists them.
-    wait: if False, never wait for the GPU. Bad data there ends the run as it would unguarded, and is then explained.
+    wait: if False, never sync with the GPU. Bad data there ends the run as it would unguarded, and is then explained.
     finite: "step" or "op", to raise NonFiniteError before NaN or inf reaches the weights, naming its module or op.
     """
     settings, report = _settings(strict, skip, wait, finite), Report()

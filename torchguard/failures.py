@@ -1,4 +1,4 @@
-"""After a failure: the one place that learns that an error is leaving a block, or that the program is ending.
+"""After a failure: the one place that learns that an error is shown or leaves a block, or that the program is ending.
 
 The error keeps its type, `args` and text, which libraries match on. What the explainers know becomes its notes.
 """
@@ -10,11 +10,14 @@ import functools
 import multiprocessing.util
 import sys
 import threading
+import time
+import traceback
 from typing import Callable, Optional, Protocol
 
 from . import features
 from .checks.postmortem import postmortem
 from .errors import GuardError
+from .introspect import heap
 from .messages import kernel_errors, notes, tracebacks
 from .runtime.excepthooks import excepthooks, uncaught_error
 from .runtime.exits import exits
@@ -24,6 +27,11 @@ from .state.internal_errors import attempt
 Explainer = Callable[[BaseException], Optional[str]]
 
 _LOADING = "loading samples again"
+_SECONDS_FOR_A_LINE = 0.25  # on all the errors from there that the program shows itself
+_MOST_LINES = 10_000
+_MOST_IN_A_GROUP = 15  # as many as Python shows
+
+_seconds_spent: dict[int, float] = {}  # by the hash of an error's type and traceback
 
 
 class Observer(Protocol):
@@ -59,10 +67,46 @@ def explain(error: BaseException) -> None:
     """An error may come here many times, as it leaves one block after another."""
     if not isinstance(error, Exception):
         return
-    tracebacks.trim(error)
-    of_features = [feature.explain_error for feature in features.loaded]
+    with heap.collector_off():  # garbage is evidence, and even an import may start a collection
+        tracebacks.trim(error)
+        _add_notes(error)
+
+
+def _add_notes(error: BaseException) -> None:
+    of_features = [_once(feature) for feature in features.loaded]
     # The general advice comes last, since it speaks only if no other has.
     _ask_each([postmortem.explain_error, *of_features, kernel_errors.general_advice], error)
+    for member in notes.members_of(error)[:_MOST_IN_A_GROUP]:
+        _add_notes(member)
+
+
+def _once(feature: features.Feature) -> Explainer:
+    """A note on the program's state would read differently each time that it was written."""
+
+    def explain_error(error: BaseException) -> str | None:
+        subject = type(feature).__name__
+        text = None if notes.has_said(error, subject) else feature.explain_error(error)
+        if text:
+            notes.mark_as_said(error, subject)
+        return text
+
+    return explain_error
+
+
+def _explain_within_budget(error: BaseException) -> None:
+    """A loop may log the same failure for ever."""
+    lines = hash((type(error), *((id(frame.f_code), line) for frame, line in traceback.walk_tb(error.__traceback__))))
+    spent, start = _seconds_spent.get(lines, 0.0), time.monotonic()
+    if spent < _SECONDS_FOR_A_LINE:
+        if len(_seconds_spent) >= _MOST_LINES:
+            forget()
+        with heap.collector_off():
+            _add_notes(error)
+        _seconds_spent[lines] = spent + time.monotonic() - start
+
+
+def forget() -> None:
+    _seconds_spent.clear()
 
 
 def load_again(error: BaseException) -> list[str]:
@@ -124,10 +168,16 @@ class _FailureHandler:
         self._of_loading: list[str] = []  # the note, until it is known to have been printed
 
     def before_cleanup(self, error: BaseException) -> None:
-        _ask_each([feature.explain_error for feature in features.loaded if feature.reads_live_state], error)
+        with heap.collector_off():
+            _ask_each([_once(feature) for feature in features.loaded if feature.reads_live_state], error)
         if type(error).__name__ == "SIGTERMException":  # Lightning's, with which the process exits with status 0
             for observer in observers:
                 observer.saw_sigterm()
+
+    def before_formatting(self, error: BaseException) -> list[str]:
+        if policy.current() is not None and error.__traceback__ is not None:
+            attempt(functools.partial(_explain_within_budget, error))
+        return notes.own_notes(error)
 
     def before_traceback(self, error: BaseException, has_ended: bool) -> None:
         explain(error)

@@ -32,7 +32,7 @@ class Feature:
         """Add to what a rule has found. The program may catch the error, so run none of its code."""
 
     def explain_error(self, error: BaseException) -> str | None:
-        """A note for an error that is leaving a block or ending the program. One error may come several times."""
+        """A note for an error that is shown, or is leaving a block. The program may go on, so only read."""
         return None
 
     def explain_ending(self, error: BaseException) -> str | None:

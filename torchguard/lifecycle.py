@@ -61,4 +61,5 @@ def reset() -> None:
     internal_errors.seen.clear()
     recorder.forget_records()
     postmortem.forget()
+    failures.forget()
     flags.forget()

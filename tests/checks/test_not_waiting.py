@@ -36,10 +36,10 @@ def lost(step):
     return str(caught.value)
 
 
-def keeps_its_wait(case):
+def always_syncs(case):
     if case.rule == "grouped_mm":
         return torch.cuda.get_device_capability()[0] not in (9, 10)
-    return any(rule.name == case.rule and rule.keeps_its_wait for rule in hooks.active_rules() if rule.checks_values)
+    return any(rule.name == case.rule and rule.always_syncs for rule in hooks.active_rules() if rule.checks_values)
 
 
 @before(2, 4)
@@ -55,7 +55,7 @@ def test_old_torch_says_what_it_needs():
 def test_nothing_that_waiting_refuses_passes_in_silence(case, gpu_values):
     expected = str(refusal(prepare(case, case.bad, "cuda")[0])).splitlines()[:2]
     call, _ = prepare(case, case.bad, "cuda")
-    if keeps_its_wait(case) or case.form == "no offsets":
+    if always_syncs(case) or case.form == "no offsets":
         with torchguard.guard(wait=False), pytest.raises(torchguard.InvalidInputError):
             call()
     elif case.bad == 2**32 + 1 and not ON_STAND_IN:
@@ -79,7 +79,7 @@ def test_a_good_call_gains_no_wait_and_is_the_same(case, gpu_values, stand_in):
     with torchguard.guard(wait=False) as report:
         result, waits = run()
     assert torch.equal(result, expected) and report.checks[case.rule]
-    assert waits - plain == sum(report.wait_sites.values()) == keeps_its_wait(case)
+    assert waits - plain == sum(report.wait_sites.values()) == always_syncs(case)
 
 
 class Model(nn.Module):
@@ -182,7 +182,7 @@ def test_the_next_guarded_call_explains_and_so_does_each_one_after_it(gpu_values
 @new
 @each_case
 def test_it_is_explained_too_if_the_assert_arrives_at_once(case, gpu_values, stand_in):
-    if keeps_its_wait(case) or case.form == "no offsets":
+    if always_syncs(case) or case.form == "no offsets":
         pytest.skip("it is refused")
     headline = str(refusal(prepare(case, case.bad, "cuda")[0])).splitlines()[0]
     call, _ = prepare(case, case.bad, "cuda")

@@ -1,6 +1,8 @@
 """`finite` with scalers, and with optimizers that step in other ways than the usual one."""
 
 import contextlib
+import importlib
+import threading
 
 import pytest
 import torch
@@ -188,3 +190,32 @@ def test_a_line_search_that_ends_in_nan(level):
     with pytest.raises(torchguard.NonFiniteError, match="LBFGS has written NaN"):
         optimizer.step(closure)
     assert weight.isnan().all()
+
+
+def test_a_block_that_ends_does_not_break_another_threads_step():
+    optimizer, stepped = torch.optim.SGD([nn.Parameter(torch.ones(1))], 0.1), []
+    meeting = threading.Barrier(2, timeout=30)
+
+    def hold(*_):
+        meeting.wait()
+        meeting.wait()
+
+    handle = importlib.import_module("torch.optim.optimizer").register_optimizer_step_pre_hook(hold)
+    thread = threading.Thread(target=lambda: stepped.append(optimizer.step()))
+    with torchguard.guard(finite="step"):
+        thread.start()
+        meeting.wait()
+    meeting.wait()
+    thread.join()
+    handle.remove()
+    assert stepped == [None]
+
+
+def test_a_frozen_layer_is_named_although_it_has_no_leaf():
+    base = nn.Sequential(*(nn.Linear(4, 4) for _ in range(4))).requires_grad_(False)
+    adapter = nn.Linear(4, 4)
+    base[2].weight.fill_(3e38)
+    model = nn.Sequential(adapter, base)
+    with pytest.raises(torchguard.NonFiniteError) as caught, torchguard.guard(finite="step"):
+        model(torch.full((2, 4), 100.0)).sum().backward()
+    assert "Sequential.1.3" in str(caught.value) and "None" not in str(caught.value)

@@ -24,9 +24,13 @@ def test_the_message():
     assert "2 of 4" in second
 
 
-def test_padding_that_was_not_declared():
-    assert "pass ignore=-100" in str(refusal(check_indices, ints(1, -100), 8))
-    assert "the value that is ignored here is -1" in str(refusal(check_indices, ints(1, -100), 8, ignore=-1))
+def test_a_uint64_is_reported_as_it_is():
+    if not hasattr(torch, "uint64"):
+        pytest.skip("this torch lacks it")
+    error = refusal(check_indices, torch.tensor([1, 2**64 - 1], dtype=torch.uint64), 8, ignore=-1)
+    assert error.value == 2**64 - 1 and "index[1] is 18446744073709551615" in str(error) and "uint64[2]" in str(error)
+    with pytest.raises(torchguard.InvalidInputError, match="18446744073709551615"):
+        exec(error.reproducer())
 
 
 def test_it_does_nothing_while_the_guard_is_off():

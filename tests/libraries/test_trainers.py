@@ -30,7 +30,7 @@ def run_trainer(label):
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
     model = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=50, num_labels=3, **sizes))
     dataset = [{"input_ids": torch.randint(50, (8,)), "labels": value} for value in labels_with(label)]
-    exec(TRAINER, {"model": model, "dataset": dataset})
+    exec(TRAINER, {**globals(), "model": model, "dataset": dataset})
 
 
 class Classifier(lightning.LightningModule):
@@ -47,7 +47,9 @@ class Classifier(lightning.LightningModule):
 
 def run_lightning(label):
     dataset = [(torch.randn(4), value) for value in labels_with(label)]
-    exec(LIGHTNING, {"model": Classifier(), "loader": torch.utils.data.DataLoader(dataset, 8, shuffle=True)})
+    exec(
+        LIGHTNING, {**globals(), "model": Classifier(), "loader": torch.utils.data.DataLoader(dataset, 8, shuffle=True)}
+    )
 
 
 @pytest.mark.parametrize("run", [run_trainer, run_lightning])

@@ -22,11 +22,14 @@ UNITS = {"MiB": MIB, "GiB": GIB}
 
 # The words by which a note names each cause.
 CAUSES = {
-    "batch": "The batch is too large",
-    "long sample": "Truncate or drop such samples",
+    "batch": "The batch is too large|One sample is too large",
+    "long sample": "Split such samples",
     "graphs": "holds the graphs of",
     "results": "similar items|Each cat makes",
-    "evaluation": "evaluation with gradients on",
+    "evaluation": "is in eval mode, but gradients are on",
+    "untrained": "that no optimizer has",
+    "idle": "the failing call does not use",
+    "pools": "The private pools",
     "optimizer": "The step of ",
     "never fits": "can never fit|is being built on the GPU",
     "no room": "leaves little for a batch|does not fit beside",
@@ -135,9 +138,9 @@ def scene(cause, *expected):
 def check(name, work, folder):
     function, cause, expected = SCENES[name]
     note = note_of(function, work, folder, False)
-    assert causes_in(note) == {cause}, note
+    assert causes_in(note) == set(cause.split(" and ")), note
     assert all(re.search(pattern, note) for pattern in expected), note
-    assert "expandable_segments will not help" in note
+    assert "expandable_segments will not help" in note, note
     assert share_accounted_for(note) >= 0.95, note
     gc.collect()
     with guarded():
@@ -174,7 +177,7 @@ def a_batch_that_fits_only_the_forward_pass(work, folder, mended):
         loss.backward()
 
 
-@scene("batch")
+@scene("batch and evaluation", r"\A(?![\s\S]*no_grad)")
 def training_in_eval_mode(work, folder, mended):
     model = work.model().eval()
     with room_for(2 * size_of_a_step(work, model)):
@@ -217,7 +220,7 @@ def a_list_of_losses(work, folder, mended):
             meter.history.append({"step": step, "loss": loss.detach() if mended else loss})
 
 
-@scene("results", r"`outputs` holds .* that is \d+ steps' worth")
+@scene("results", r"`outputs` holds .* in \d+ similar items")
 def a_list_of_outputs(work, folder, mended):
     model, outputs = work.model().eval(), []
     with torch.no_grad():
@@ -229,7 +232,7 @@ def a_list_of_outputs(work, folder, mended):
                 outputs.append(features[:1].cpu() if mended else features)
 
 
-@scene("results", r"`outputs` holds .* that is \d+ steps' worth")
+@scene("results", r"`outputs` holds .* in \d+ similar items")
 def outputs_that_are_kept_after_their_backward_pass(work, folder, mended):
     model, outputs = work.model(), []
     step = size_of_a_step(work, model)
@@ -241,19 +244,7 @@ def outputs_that_are_kept_after_their_backward_pass(work, folder, mended):
             outputs.append(features[:1].detach().cpu() if mended else features)
 
 
-def update(loss):
-    loss.backward()
-
-
-@scene("batch", "if this line needs no gradients")
-def a_backward_pass_in_a_helper(work, folder, mended):
-    model = work.model().eval()
-    with room_for(2 * size_of_a_step(work, model)):
-        for size in [work.batch_size if mended else 4 * work.batch_size]:
-            update(work.loss(model, work.batch(size)))
-
-
-@scene("evaluation", "is in eval mode", "no_grad")
+@scene("batch and evaluation", "which inference does not need")
 def evaluation_with_gradients(work, folder, mended):
     model = work.model()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)

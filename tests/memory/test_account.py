@@ -63,8 +63,9 @@ def checked_note(set_up, phase):
     runs = {"forward": lambda: ENCODER.loss(model, ENCODER.batch(1024)), "backward": loss.backward}
     with room_for(6 * GIB if phase == "forward" else 0):
         note = note_of(runs.get(phase, optimizer.step))
-    assert share_accounted_for(note) >= 0.95 and rows_of(note)["parameters"] <= 1.1 * weights, note
-    assert not causes_in(note) & {"graphs", "results", "evaluation", "garbage", "traceback", "load"}, note
+    least = 0.7 if set_up is with_ddp else 0.95  # no Python object stands for its buckets
+    assert share_accounted_for(note) >= least and rows_of(note)["parameters"] <= 1.1 * weights, note
+    assert not causes_in(note) & {"graphs", "results", "untrained", "idle", "garbage", "traceback", "load"}, note
     return note
 
 

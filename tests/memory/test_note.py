@@ -44,7 +44,11 @@ def test_attention_on_the_math_kernel():
     query = empty(4, 8, 4096, 64, dtype=torch.float64)
     with room_for(GIB):
         note = note_of(lambda: F.scaled_dot_product_attention(query, query, query))
-        assert causes_in(note) == {"huge request"} and "math kernel" in note and "float64[4, 8, 4096, 64]" in note
+        assert (
+            causes_in(note) == {"huge request"}
+            and "They need a narrower dtype." in note
+            and "float64[4, 8, 4096, 64]" in note
+        )
         halved = query.half()
         with guarded():
             F.scaled_dot_product_attention(halved, halved, halved)
@@ -68,7 +72,7 @@ def test_an_inline_loader_over_a_list_still_gives_the_batch():
 
     with room_for(GIB):
         note = note_of(train)
-    assert "This batch is [2, 400], and the 2 before it were at most [2, 4]" in note and "samples 4, 5" in note
+    assert "This batch is [2, 400], and 2 others were at most [2, 4]" in note and "samples 4, 5" in note
 
 
 def test_a_model_that_is_built_on_the_gpu():
@@ -244,3 +248,17 @@ def test_an_error_that_is_caught_inside_the_block_gains_nothing():
     with torchguard.guard(), pytest.raises(RuntimeError) as caught:
         too_much()
     assert not notes.notes_of(caught.value)
+
+
+def test_attention_is_not_told_what_it_already_meets():
+    query = empty(4, 8, 4096, 64)
+    with room_for(GIB), torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        note = note_of(lambda: F.scaled_dot_product_attention(query, query, query))
+    assert "a score for each query and key" in note and "They need" not in note
+
+
+def test_checkpointing_is_advised_only_where_it_is_off():
+    model = ENCODER.model()
+    with room_for(GIB):
+        assert "utils.checkpoint" in note_of(ENCODER.loss, model, ENCODER.batch())
+        assert "utils.checkpoint" not in note_of(ENCODER.loss, with_checkpoints(model, False), ENCODER.batch(256))

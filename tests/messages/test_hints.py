@@ -14,12 +14,12 @@ from ..support import refusal, since
 TRIALS = 100
 WORDS = {
     "start at 1": "subtract 1",
-    "stray": "stray sample",
-    "narrow head": "one output for every class",
-    "added token": "mask it with -100",
+    "stray": "is a mistake",
+    "narrow head": "If each number up to",
+    "added token": "ignore_index=50257",
     "blended mask": "Resize masks with nearest",
     "255": "ignore_index=255.",
-    "padding": "Make them the same",
+    "padding": "ignore_index=-1",
 }
 
 
@@ -115,7 +115,7 @@ def mixed(model, labels, num_classes=3):
 def test_labels_that_reach_an_index_op(use):
     model = nn.Sequential(nn.Linear(2, 8), nn.Linear(8, 3))
     message = str(refusal(functools.partial(use, model), torch.tensor([0, 3, 4, 5])))
-    assert "Give Sequential.1 one output for every class (6 or more)" in message
+    assert "give Sequential.1 6 outputs" in message
 
 
 @since(2, 4)

@@ -293,3 +293,61 @@ INNOCENT = {
 @pytest.mark.parametrize("name", INNOCENT)
 def test_a_stray_that_is_not_the_odd_one_is_not_accused(name):
     assert " plain " not in note_of(INNOCENT[name])
+
+
+class Folding(nn.Module):
+    def __init__(self, inputs, flatten):
+        super().__init__()
+        self.features, self.head, self.flatten = nn.Conv2d(3, 6, 1), nn.Linear(inputs, 4), flatten
+
+    def forward(self, pictures):
+        return self.head(self.flatten(self.features(pictures)))
+
+
+def classify(model):
+    return F.cross_entropy(model(ones(32, 3, 4, 4)), torch.zeros(32, dtype=torch.long))
+
+
+@since(2, 4)
+def test_a_view_that_folds_the_batch():
+    note = note_of(classify, Folding(384, lambda maps: maps.view(-1, 384)))
+    assert "after Folding.features has turned [32, 6, 4, 4] into [8, 384]" in note
+    inputs = int(re.search(r"flatten\(1\), and give the next layer (\d+) inputs", note)[1])
+    assert torch.isfinite(classify(Folding(inputs, lambda maps: maps.flatten(1))))
+    assert "flatten" not in note_of(classify, Folding(16, lambda maps: maps.view(-1, 16)))
+
+
+@pytest.mark.cuda
+@since(2, 4)
+def test_an_optimizers_state_that_was_left_on_the_cpu():
+    def resume(is_moved_first):
+        model = nn.Sequential(nn.Linear(2, 2))
+        optimizer = torch.optim.Adam(model.parameters())
+        model(ones(2)).sum().backward()
+        optimizer.step()
+        saved, model = optimizer.state_dict(), nn.Sequential(nn.Linear(2, 2)).to("cuda" if is_moved_first else "cpu")
+        optimizer = torch.optim.Adam(model.parameters())
+        optimizer.load_state_dict(saved)
+        model.cuda()(ones(2).cuda()).sum().backward()
+        optimizer.step()
+
+    note = note_of(resume, False)
+    assert "exp_avg is float32[2, 2] on cpu, and Sequential.0.weight is float32[2, 2] on cuda:0" in note
+    assert "_single_tensor" not in note and "_multi_tensor" not in note
+    resume(True)
+
+
+@pytest.mark.cuda
+def test_a_variable_or_a_model_that_was_never_moved():
+    def step(model, inputs):
+        return model(inputs)
+
+    def train(model, move):
+        batch = {"pixels": move(ones(4, 8))}
+        return step(model, batch["pixels"])
+
+    assert '`batch["pixels"]`' in note_of(train, Block().cuda(), lambda x: x)
+    assert 'All of Block is on cpu. Call .to("cuda:0")' in note_of(train, Block(), torch.Tensor.cuda)
+    assert train(Block().to("cuda:0"), lambda x: x.to("cuda:0")).is_cuda
+    on_the_gpu = ones(2).cuda()
+    assert ".to(" not in note_of(lambda: on_the_gpu.numpy())

@@ -34,7 +34,7 @@ def failure_of(dataset, batch_size=4, **options):
     ("changes", "difference"),
     [
         ({"image": torch.ones(1, 4, 4)}, 'sample["image"] is [1, 4, 4], and in most samples it is [3, 4, 4]'),
-        ({"label": None}, 'sample["label"] is None, and in most samples it is a number'),
+        ({"label": None}, 'sample["label"] is None (a missing value), and in most samples it is a number'),
         pytest.param(
             {"box": [0, 0, 1]}, 'sample["box"] has 3 items, and in most samples it has 4 items', marks=since(1, 7)
         ),
@@ -53,7 +53,7 @@ def test_a_missing_key_and_a_missing_sample_in_a_subset():
     data[7] = None
     error = failure_of(Subset(data, [0, 1, 5, 2, 7, 3, 4, 6]), 6)
     assert 'dataset[5] (id "s5"): sample["label"] is missing' in said_in(error)
-    assert "dataset[7]: the sample is None, and in most samples it is a mapping\n" in said_in(error)
+    assert "dataset[7]: the sample is None (a missing value), and in most samples it is a mapping\n" in said_in(error)
     assert notes.samples_named_in(error) == (5, 7)
 
 

@@ -227,7 +227,7 @@ def test_a_large_mask_of_which_only_the_extremes_were_recorded(gpu_values):
 def test_a_sequence_that_is_too_long(lengths, named):
     loader = DataLoader(sequences(lengths), 4, collate_fn=pad)
     error = failure(loader, lambda ids: look_up(torch.arange(ids.size(1))[None]))
-    assert error.samples == named and "Truncate" in said_in(error)
+    assert error.samples == named and "truncate" in said_in(error)
     assert "(length 12)" in said_in(error) if named else "equally long" in said_in(error)
 
 
@@ -377,7 +377,7 @@ def test_a_position_table_that_is_read_by_gather():
         torch.zeros(len(ids), 10).gather(1, positions)
 
     error = failure(DataLoader(sequences([8, 9]), 2, collate_fn=pad), step)
-    assert error.samples == (1,) and "Truncate" in said_in(error)
+    assert error.samples == (1,) and "truncate" in said_in(error)
 
 
 def test_a_module_for_positions_names_no_row_of_features():

@@ -278,3 +278,41 @@ def test_it_uses_up_no_recompiles(fresh_compiler):
     assert scanned(model) == (21,) and not graphs
     model(torch.ones(8, 4))
     assert len(graphs) == 1
+
+
+def loaded(folder):
+    torch.save(torch.full((2,), 4.0), folder / "saved.pt")
+    return torch.load(folder / "saved.pt")
+
+
+MAKERS = {
+    "tensor": lambda folder: torch.tensor([4.0, 4.0]),
+    "numpy": lambda folder: torch.from_numpy(numpy.full(2, 4.0)),
+    "copy": lambda folder: copy.deepcopy(torch.full((2,), 4.0)),
+    "file": loaded,
+}
+
+
+@since(2, 4)
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", MAKERS)
+def test_a_tensor_that_the_step_makes_at_its_first_use_stays_as_it_was_made(name, tmp_path):
+    cache = []
+    scan(loader(), lambda batch: cache or cache.append(MAKERS[name](tmp_path).div_(2)))
+    assert cache[0].tolist() == [2, 2]
+
+
+def test_so_does_a_copy_of_a_model():
+    model, cache = nn.Linear(2, 2), []
+    scan(loader(), lambda batch: cache or cache.append(copy.deepcopy(model).eval().double()))
+    assert not cache[0].training and cache[0].weight.dtype == torch.float64
+    assert cache[0].weight.float().equal(model.weight) and model.training
+
+
+@pytest.mark.parametrize(
+    "freeze", [nn.Module.requires_grad_, lambda model, on: setattr(model.weight, "requires_grad", on)]
+)
+def test_a_model_that_the_step_freezes_is_thawed(freeze):
+    model, seen = nn.Linear(2, 2), []
+    scan(loader(), lambda batch: (freeze(model, False) and None) or seen.append(model.weight.requires_grad))
+    assert model.weight.requires_grad and not any(seen) and seen

@@ -107,7 +107,7 @@ def test_what_it_prints():
     assert headline == "2 samples: cross_entropy: target[0] is 9, but the logits have 3 classes (valid: 0 to 2)."
     assert samples == '  samples dataset[3] (id "r3") and dataset[77] (id "r77")'
     assert values == "  values  5 and 9" and "return F.cross_entropy(batch" in called
-    assert cause == "  2 of 300 are strays. Mend them, or drop them."
+    assert cause.startswith("  If 5 or 9 is a mistake, correct it in the data. If it is a rare class, ")
 
 
 def test_a_clean_dataset():
@@ -191,11 +191,11 @@ def test_a_fault_of_the_step_that_does_not_come_again():
 @pytest.mark.parametrize(
     "label, cause",
     [
-        (lambda at: 3 if at % 5 == 0 else at % 3, "20.0% of the samples are too many for strays. A class is missing"),
-        (lambda at: 3 if at % 500 == 0 else at % 3, "2 of 1,000 are strays"),
-        (lambda at: 1 + at % 3, "subtract 1 from the labels"),
+        (lambda at: 3 if at % 5 == 0 else at % 3, "If 3 is a class, give the last layer 4 outputs"),
+        (lambda at: 3 if at % 500 == 0 else at % 3, "If 3 is a mistake"),
+        (lambda at: 1 + at % 3, "subtract 1 from all"),
         (lambda at: -1 if at % 5 == 0 else at % 3, "pass ignore_index=-1"),
-        (lambda at: 99 if at % 5 == 0 else at % 3, "Map or ignore these values"),
+        (lambda at: 99 if at % 5 == 0 else at % 3, "If 99 is a class, renumber"),
     ],
 )
 def test_the_whole_count_settles_the_hint(label, cause):
@@ -537,3 +537,36 @@ def test_a_subset_that_numbers_its_samples_in_its_own_way_keeps_those_numbers():
     part = Reversed([7 * (at == 3) for at in range(20)], range(16))
     (index,) = torchguard.scan(DataLoader(part, 4), lambda y: F.cross_entropy(torch.zeros(len(y), 3), y)).samples
     assert part[index] == 7
+
+
+@since(2, 4)
+@pytest.mark.parametrize(
+    "op, step",
+    [
+        ("one_hot", lambda ids: F.one_hot(ids, 3)),
+        ("sparse_coo_tensor", lambda ids: torch.sparse_coo_tensor(ids[None], torch.ones(len(ids)), (3,)) is None),
+    ],
+)
+@pytest.mark.filterwarnings("ignore")
+def test_it_checks_what_a_block_checks(op, step):
+    found = torchguard.scan(DataLoader([0, 1, 2, 0, 7, 1, 2, 0], 4), step)
+    assert found.samples == (4,) and found.errors[4].op == op
+
+
+def test_keys_with_a_random_part_get_one_pass():
+    class Seeded(torch.utils.data.Sampler):
+        def __init__(self):
+            pass
+
+        def __iter__(self):
+            return ((index, torch.rand(()).item()) for index in range(8))
+
+    class Rows:
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, key):
+            return key[0] % 3
+
+    found = torchguard.scan(DataLoader(Rows(), 4, sampler=Seeded()), lambda labels: labels.float().mean())
+    assert "none of 8 samples" in str(found)

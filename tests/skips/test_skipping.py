@@ -1,8 +1,10 @@
 """`skipping()`."""
 
+import copy
 import gc
 import itertools
 import logging
+import pickle
 import threading
 import weakref
 
@@ -560,3 +562,23 @@ def test_a_loop_is_known_although_it_draws_on_another_loader_or_its_iterator_was
     batches = iter(loader())
     with pytest.raises(torchguard.InvalidInputError), torchguard.skipping():
         fit(batches)
+
+
+@since(2, 4)
+def test_a_model_that_holds_a_block_can_be_copied_and_saved():
+    model = nn.BatchNorm1d(2)
+    model.skip = torchguard.skipping()
+    with model.skip:
+        model(torch.randn(4, 2)).sum().backward()
+    with model.skip:
+        classify(7)
+    assert model.skip._history.statistics
+    for copied in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert copied.skip.count == 1 and not copied.skip._history.statistics
+
+
+def test_a_block_in_which_the_guard_is_disabled_does_not_skip():
+    with pytest.raises(torchguard.InvalidInputError) as caught, torchguard.skipping():
+        torchguard.disable()
+        classify(7)
+    assert "disabled within the block" in said_in(caught.value)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Sequence
 
 import torch
@@ -11,6 +12,7 @@ from ..introspect import modules
 from ..messages import invocation
 from ..messages.finding import FEW, Finding, Requirement, ValueStats
 from ..messages.kinds import Kind
+from ..messages.text import dtype_name
 from ..runtime.call_sites import CallSite
 from ..runtime.tensors import TensorMeta, compact, ravel, unravel, widened
 from ..state.internal_errors import attempt
@@ -48,7 +50,15 @@ def assemble(
     )
     if stats is not None:
         features.explain_finding(finding, values)
+        if dtype_name(described) == "uint64" and not has_subject:
+            finding.stats = _unsigned(stats)
     return finding
+
+
+def _unsigned(stats: ValueStats) -> ValueStats:
+    """They were read as int64, for which torch has kernels. Of many on both sides of 2^63, only a few are known."""
+    distinct = {value % 2**64 for value in (*stats.distinct, stats.value, stats.least, stats.most)}
+    return replace(stats, value=int(stats.value) % 2**64, distinct=distinct, least=min(distinct), most=max(distinct))
 
 
 def of_live_call(check: Check, stats: ValueStats | None, call_site: CallSite) -> Finding:
@@ -76,6 +86,9 @@ def of_live_call(check: Check, stats: ValueStats | None, call_site: CallSite) ->
 
 CHUNK = 1 << 20
 _RUN_UP = 16
+_SMALLEST_MASK = 8  # pixels
+_FLAT = 0.55  # the share of a mask's pixels that equal their neighbour
+_PLACES = 32  # that are looked at
 
 
 def value_stats(condition: Condition) -> ValueStats:
@@ -100,7 +113,22 @@ def value_stats(condition: Condition) -> ValueStats:
     copies = condition.values.numel() // len(flat)
     stats.ignored = (len(flat) - count - stats.valid) * copies
     stats.count, stats.valid, stats.not_finite = count * copies, stats.valid * copies, stats.not_finite * copies
+    if count and condition.kind in (Kind.LABEL, Kind.CLASS) and values.dim() >= 2:
+        stats.lies_on_edges = _lies_on_edges(values[stats.position[:-2]].cpu().long(), condition, stats)
     return stats
+
+
+def _lies_on_edges(mask: torch.Tensor, condition: Condition, stats: ValueStats) -> bool:
+    """A thin class of its own, such as a lane or an outline, has one value and few others around it."""
+    if min(mask.shape) < _SMALLEST_MASK or (mask[:, 1:] == mask[:, :-1]).float().mean() < _FLAT:
+        return False
+    places = torch.nonzero(condition.is_bad(mask) & (mask != 255), as_tuple=False)
+    windows = (
+        mask[max(row - 2, 0) : row + 3, max(column - 2, 0) : column + 3]
+        for row, column in places[:: len(places) // _PLACES + 1].tolist()
+    )
+    kinds = sorted(len(set(window.reshape(-1).tolist())) for window in windows)
+    return bool(kinds) and kinds[len(kinds) // 4] >= (3 if len(stats.distinct) > 2 else 4)
 
 
 def _add_bad(stats: ValueStats, bad: torch.Tensor) -> None:

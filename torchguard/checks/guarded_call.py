@@ -46,4 +46,4 @@ class Check(NamedTuple):
     def kernel_asserts(self) -> bool:
         """Whether the GPU's kernel stops at every value that violates the condition."""
         rule = self.call.rule
-        return self.condition.has_assert and not (rule.keeps_its_wait or rule.is_explicit)
+        return self.condition.has_assert and not (rule.always_syncs or rule.is_explicit)

@@ -52,7 +52,7 @@ class ValueRule(Rule):
 
     cpu_checks: the CPU kernel safely rejects every bad value. Unless it writes to an argument, that kernel then is
         the check, and the conditions only explain its error.
-    keeps_its_wait: the GPU kernel has no assert for some bad value, so a record of it would never be read.
+    always_syncs: the GPU kernel has no assert for some bad value, so a record of it would never be read.
     reshaped: the op gets a reshaped view of what the user passed.
     calls: rules whose ops this op calls. Where it is skipped, its hook keeps them from checking in its place.
     above_autograd: the op is made of others, so it is hooked before torch takes it apart.
@@ -72,7 +72,7 @@ class ValueRule(Rule):
         reads: str,
         *,
         cpu_checks: bool = False,
-        keeps_its_wait: bool = False,
+        always_syncs: bool = False,
         reshaped: bool = False,
         above_autograd: bool = False,
         takes_sparse: bool = False,
@@ -83,7 +83,7 @@ class ValueRule(Rule):
     ) -> None:
         super().__init__(name, ops, conditions)
         self.reads, self.calls = reads.split(), frozenset(calls.split())
-        self.cpu_checks, self.keeps_its_wait, self.reshaped = cpu_checks, keeps_its_wait, reshaped
+        self.cpu_checks, self.always_syncs, self.reshaped = cpu_checks, always_syncs, reshaped
         self.above_autograd, self.takes_sparse = above_autograd, takes_sparse
         self.waits_for_import = tuple(waits_for_import.split())
         self.behind: Rule | None = behind

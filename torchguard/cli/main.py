@@ -26,7 +26,7 @@ def _parser() -> argparse.ArgumentParser:
     runner.add_argument("--strict", action="store_true", help="raise instead of running in tiles or on the CPU")
     runner.add_argument("--locate", action="store_true", help="find the line that launched a failing kernel (slow)")
     runner.add_argument(
-        "--no-wait", dest="wait", action="store_false", help="never wait for the GPU; explain afterwards"
+        "--no-wait", dest="wait", action="store_false", help="never sync with the GPU; explain afterwards"
     )
     runner.add_argument("--finite", choices=("step", "op"), help="stop at NaN or inf, and name its module or its op")
     runner.add_argument("--skip", action="append", default=[], metavar="NAMES", help="rules or families, with commas")

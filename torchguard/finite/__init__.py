@@ -80,6 +80,8 @@ class Finite(Feature):
         if self._parts is not None:
             self._parts.op_log.erase()
             self._parts.optimizers.begin_afresh()
+            if not self._parts.watch.hooks.users:
+                self._parts.watch.step_hooks.undo()
 
     def is_logging(self) -> bool:
         return self._parts is not None and self._parts.mode_switch.is_on()
@@ -95,18 +97,19 @@ class Finite(Feature):
             source = self.parts.finder.of_value(values)
             if source is not None:
                 finding.facts += source.facts()
-                finding.advice = source.advice or "NaN and inf are made upstream, so mend the source and not this call."
+                finding.advice = source.advice or "Mend that source, and not this call."
                 finding.sample_info = source.sample_info
 
     def explain_error(self, error: BaseException) -> str | None:
+        from ..introspect import failed_call
         from . import raised
 
         if not raised.may_be_about_a_nan(error) or device.is_capturing() or internals.modes.is_tracing():
             return None
         if torch.cuda.is_initialized() and device.is_dead():
             return None
-        with device.waits_allowed(), internals.modes.unobserved(), torch.no_grad():
-            frames = raised.failing_frames(error)
+        with device.waits_allowed(), failed_call.examining(error, error) as call, torch.no_grad():
+            frames = call.unchanged_frames if error.__traceback__ else []
             variable = raised.nan_variable_in(frames)
             return variable and raised.note_for(error, variable, frames, self.parts.finder)
 

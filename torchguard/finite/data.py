@@ -11,13 +11,13 @@ from torch import Tensor
 
 from ..introspect.objects import spelled
 from ..introspect.values import is_bad
-from ..messages.hints import TO_FIND_THE_OP
+from ..messages.hints import TO_FIND_THE_OP, WAS_LOADED
 from ..messages.notes import SampleInfo
 from ..runtime import internals
 from ..samples import Samples
 from ..samples.batches import Field
 from . import ops
-from .source import CHECK_THE_DATA, DATA_OR_NO_GRADIENT, Phase, Source
+from .source import DATA_OR_NO_GRADIENT, Phase, Source
 
 _LEAST_EVIDENCE = 4  # finite values that agree
 _ROUNDING = 1e-2  # autocast may have narrowed them
@@ -31,6 +31,10 @@ def add_samples(source: Source, samples: Samples, frames: Sequence[FrameType]) -
         _add_rows(source, *source.rows, samples, frames)
     elif source.phase is Phase.INPUT and source.tensor is not None:
         _add_holders(source, internals.tensors.local_part(source.tensor), samples, frames)
+    elif source.candidates and all(each.phase is Phase.INPUT and each.tensor is not None for each in source.candidates):
+        tensors = [(internals.tensors.local_part(each.tensor), each.used) for each in source.candidates]
+        if _accept(source, [samples.holding(tensor, frames, used) for tensor, used in tensors], most=1):
+            source.advice = WAS_LOADED  # whichever of them it was
 
 
 def _accept(source: Source, answers: Sequence[SampleInfo], most: float = math.inf) -> bool:
@@ -64,7 +68,7 @@ def _add_rows(
 def _add_holders(source: Source, tensor: Tensor, samples: Samples, frames: Sequence[FrameType]) -> None:
     answer = samples.holding(tensor, frames, among=source.used)
     if _accept(source, [answer], most=math.inf if source.is_all_guilty else 1):
-        source.advice = CHECK_THE_DATA
+        source.advice = WAS_LOADED
     elif answer.samples:
         return
     elif source.advice == DATA_OR_NO_GRADIENT and _are_finite(fields := samples.fields(frames)):

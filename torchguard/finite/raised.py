@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import traceback
 from types import FrameType
 from typing import Iterator, NamedTuple, Sequence
 
@@ -45,13 +44,6 @@ def may_be_about_a_nan(error: BaseException) -> bool:
     if any(map(device.is_out_of_memory, links)):
         return False
     return bool(_MENTIONS_IT.search(str(error)) or not _ABOUT_SOMETHING_ELSE.search(str(error)))
-
-
-def failing_frames(error: BaseException) -> list[FrameType]:
-    """Innermost first, and on to those that are still running."""
-    passed = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][::-1]
-    frames = dict.fromkeys([*passed, *stack.frames()] if passed else ())
-    return [frame for frame in frames if not stack.is_own(frame.f_code.co_filename)]
 
 
 def nan_variable_in(frames: Sequence[FrameType]) -> NanVariable | None:

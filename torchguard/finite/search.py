@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from ..frames import variables_of
-from ..introspect import modules, objects
+from ..introspect import objects
 from ..introspect.model_tree import ModelTree
 from ..introspect.modules import Located
 from ..introspect.values import holds_nan, is_bad
@@ -99,17 +99,13 @@ def _of_ops(nodes: Sequence[Any], region: Region, models: ModelTree) -> Source:
 
 def _place_of(nodes: Sequence[Any], models: ModelTree) -> tuple[str, Located | None]:
     """In words, and as one layer if they lie in or just after one."""
-    first, last = _layer_near(nodes[0], models), _layer_near(nodes[-1], models)
-    if any(ops.op_of(node) == "checkpoint_function" for node in nodes):
+    layers = weights.Layers(models)
+    first, last = layers.near(nodes[0]), layers.near(nodes[-1])
+    if last is None or any(ops.op_of(node) == "checkpoint_function" for node in nodes):
         return f", somewhere after {first}" if first else "", None
     if first != last:
         return f", from {first or 'its start'} to just after {last}", None
-    return f", in or just after {first}" if first else "", first
-
-
-def _layer_near(node: Any, models: ModelTree, most_nodes: int = 200) -> Located | None:
-    parameter = next(modules.nearest_parameters(node, most_nodes), None)
-    return None if parameter is None else weights.owner_of(parameter, models)[1]
+    return f", in or just after {first}", first
 
 
 def _of_given(given: Given, models: ModelTree, region: Region) -> Source:
@@ -119,7 +115,7 @@ def _of_given(given: Given, models: ModelTree, region: Region) -> Source:
     if not internals.tensors.is_a_wrapper(tensor) and (held := weights.of_memory([tensor], models)):
         return held
     is_a_layer = ops.family_of_node(given.user) in ops.LAYERS
-    layer = _layer_near(given.user, models, _NODES_TO_A_LAYER) if is_a_layer else None
+    layer = weights.Layers(models).near(given.user, _NODES_TO_A_LAYER) if is_a_layer else None
     role = "the target" if "loss" in op or "entropy" in op else "an input"
     what = f"{role} of {layer or op}, {summary(tensor)}, already holds {kind_of(internals.tensors.local_part(tensor))}"
     return _of_data(what, tensor, layer, region.is_all_guilty)
@@ -182,8 +178,8 @@ _MEAN = 1  # torch's number for that reduction
 _NEAREST_NODES = 64
 _SUMS = ops.VIEWS | ops.COPIES | {"sum"}
 _ADVICE = (
-    "Look for truncation that cuts off every label, or for a mask that covers them all. "
-    "Drop such samples, or sum the loss and divide it by a count of at least 1."
+    "If these samples should have labels, look for the truncation or the mask that removes them all. "
+    "If a batch may rightly have none, sum the loss and divide it by a count of at least 1."
 )
 
 

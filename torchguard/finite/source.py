@@ -15,7 +15,7 @@ from ..messages.hints import TO_FIND_THE_OP
 from ..messages.text import Fact, compose, listing, whereabouts
 from ..runtime.stack import Site
 
-CHECK_THE_DATA = "Find it in the data, or in the code that prepares it, such as a division by a spread of 0."
+CHECK_THE_DATA = "Look for a missing value in the data, or in the code that prepares it for a division by 0."
 _UNSEEN = 'finite="op" did not see it made, as in a compiled or custom kernel, another rank, or an earlier step.'
 _IN_THE_DATA = "It came in with the data, or an op that needs no gradient made it."
 DATA_OR_NO_GRADIENT = f"{_IN_THE_DATA} {TO_FIND_THE_OP}"
@@ -47,6 +47,7 @@ class Source:
     rows: tuple[Sequence[torch.Tensor], Sequence[int]] | None = None  # of these inputs, for which an op made it
     passes_since: int | None = None  # the backward passes after the one that it belongs to
     ignored_labels: torch.Tensor | None = None
+    candidates: Sequence[Source] = ()  # of which it is one
 
     def add_samples(self, info: notes.SampleInfo) -> None:
         self.more += info.facts
@@ -74,6 +75,7 @@ def one_of(sources: Sequence[Source]) -> Source:
         module=places.pop() if len(places) == 1 else None,
         more=[("or" if at else "either", text) for at, text in enumerate(shown)],
         advice=TO_FIND_THE_OP if is_from_a_search else None,
+        candidates=sources,
     )
 
 

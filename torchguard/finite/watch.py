@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from typing import Any, Callable
 
 import torch
@@ -37,14 +38,18 @@ class Watch:
     def __init__(self, op_log: OpLog, optimizers: Optimizers, finder: SourceFinder) -> None:
         self._op_log, self._optimizers, self._checks = op_log, optimizers, Checks(optimizers, finder)
         self.hooks = SharedPatches(self._hook)
+        self.step_hooks = Patches()
         self._gradient_checks = 0
 
     def _hook(self, patches: Patches) -> None:
         backward.watch(patches, self._backward, may_refuse=True)
         patches.wrap(internals.training.SCALER, "scale", self._scale)
         patches.wrap(internals.training.SCALER, "step", self._scaler_step)
-        patches.on_undo(register_optimizer_step_pre_hook(self._before_step).remove)
-        patches.on_undo(register_optimizer_step_post_hook(self._after_step).remove)
+        if not self.step_hooks:
+            self.step_hooks.on_undo(register_optimizer_step_pre_hook(self._before_step).remove)
+            self.step_hooks.on_undo(register_optimizer_step_post_hook(self._after_step).remove)
+        # Taking one off while another thread runs the hooks would fail its step, so then they stay until `disable()`.
+        patches.on_undo(lambda: self.step_hooks.undo() if threading.active_count() == 1 else None)
 
     def _backward(self, run: Callable[[], Any], backward_pass: BackwardPass) -> Any:
         active = _watching() if backward_pass.accumulates else None

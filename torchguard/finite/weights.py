@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import itertools
 from types import FrameType
-from typing import Iterable, Iterator, Sequence
+from typing import Any, Iterable, Iterator, Sequence
 
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, Parameter
 
+from ..introspect.graphs import nodes_from
 from ..introspect.model_tree import ModelTree
 from ..introspect.modules import Located
+from ..introspect.objects import is_a
 from ..introspect.values import is_bad, is_readable
 from ..messages.text import summary
 from ..runtime import call_sites, internals
@@ -63,3 +65,30 @@ def owner_of(tensor: Tensor, known: ModelTree) -> tuple[str, Located | None]:
         if own is tensor:
             return f"{member.name}.{name}", Located.of(member)
     return summary(tensor), None
+
+
+class Layers:
+    """Which layer a node of the graph comes after. A frozen weight is no leaf there, but its layer has saved it."""
+
+    def __init__(self, known: ModelTree) -> None:
+        self._known = known
+        frozen = (own for _, _, own in known.parameters() if not own.requires_grad and _has_a_storage(own))
+        self._frozen = {own.untyped_storage().data_ptr(): own for own in frozen}
+
+    def near(self, start: Any, most_nodes: int = 200) -> Located | None:
+        """None also where a nearer layer cannot be named, as when autocast has copied its frozen weight."""
+        for node in nodes_from([start], most_nodes):
+            if internals.autograd.is_a_leaf(node) and is_a(node.variable, Parameter):
+                return owner_of(node.variable, self._known)[1]
+            saved = [tensor for _, tensor in internals.autograd.saved_tensors(node)] if self._frozen else []
+            constants = [tensor for tensor in saved if not tensor.requires_grad and _has_a_storage(tensor)]
+            for tensor in constants:
+                if (weight := self._frozen.get(tensor.untyped_storage().data_ptr())) is not None:
+                    return owner_of(weight, self._known)[1]
+            if ops.family_of_node(node) in ("mm", "addmm") and internals.autograd.next_nodes(node)[-1] is None:
+                return None
+        return None
+
+
+def _has_a_storage(tensor: Tensor) -> bool:
+    return is_readable(tensor) and not internals.tensors.is_a_wrapper(tensor)

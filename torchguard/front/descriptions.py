@@ -33,7 +33,7 @@ class ValueHook(Hook):
         super().__init__(op, rule, key)
         self.ranges, self.unless = fast_path.ranges, tuple(map(callback, fast_path.unless))
         self.cpu_kernel_is_the_check = rule.cpu_checks and not internals.dispatch.writes_to_arguments(op)
-        self.kernel_asserts = fast_path.has_assert and enforcing.CAN_ASSERT and not rule.keeps_its_wait
+        self.kernel_asserts = fast_path.has_assert and enforcing.CAN_ASSERT and not rule.always_syncs
         self.is_reshaped = rule.reshaped
         call = GuardedCall(rule, self.op_path, (), {})
 

@@ -157,9 +157,8 @@ def _route_above_autograd(op: Any, rule: Rule, keys: Any) -> Handler:
         step = functools.partial(internals.dispatch.redispatcher(op), next_keys)
         return _bind(op, rule, backend, step, _autograd_kernel)
 
-    under_a_mode = None
-    if not rule.checks_values and _without(below, Key.ADInplaceOrView, Key.Python).highestPriorityTypeId() == Key.CUDA:
-        under_a_mode = _bind(op, rule, Key.CUDA, original, _autograd_kernel)
+    beneath = _without(below, Key.ADInplaceOrView, Key.Python).highestPriorityTypeId()
+    under_a_mode = _bind(op, rule, beneath, original, _autograd_kernel) if _concerns(rule, beneath) else None
 
     watch = watcher_for(rule, f"torch.ops.{op}", internals.dispatch.is_composite(op))
 
@@ -168,7 +167,8 @@ def _route_above_autograd(op: Any, rule: Rule, keys: Any) -> Handler:
             watch(args, kwargs)
         if internals.dispatch.is_traced_by_a_compiler():
             return inductor.trace_composite(op, rule, original, *args, **kwargs)
-        if under_a_mode and all(type(tensor) in PLAIN_TYPES for tensor in tensors_in(args)):
+        may_act = not rule.checks_values or internals.modes.lets_composite_ops_be_checked()
+        if under_a_mode and may_act and all(type(tensor) in PLAIN_TYPES for tensor in tensors_in(args)):
             return under_a_mode(args, kwargs)
         return original(*args, **kwargs)
 

@@ -6,15 +6,18 @@ import ast
 import contextlib
 import functools
 import opcode
+import sys
 from types import FrameType, TracebackType
 from typing import Iterator
 
 from torch import Tensor
 from torch.nn import Module
+from torch.optim import Optimizer  # type: ignore[attr-defined,unused-ignore]
 
+from ..frames import variables_of
 from ..runtime import internals, stack
 from ..runtime.call_sites import running_modules
-from . import operands, source
+from . import objects, operands, source
 from .operands import Operand
 from .source import Place
 
@@ -51,7 +54,7 @@ class FailedCall:
         passed = [*places_in(error.__traceback__), *places_in(outermost.__traceback__)]
         # contextlib's frame would tie this object, and all that the explainer has seen, into a cycle.
         callers = [frame for frame in stack.frames() if not stack.is_standard(frame.f_code.co_filename)]
-        running = [Place(frame, stack.Site.of(frame).line, frame.f_lasti) for frame in callers]
+        running = list(map(Place.of, callers))
         first_of_each: dict[FrameType, Place] = {}
         for place in (*passed, *running):
             if not stack.is_own(place.site.file):
@@ -59,6 +62,11 @@ class FailedCall:
         self.places = list(first_of_each.values())  # innermost first, and on to those that are still running
         self.frames = list(first_of_each)
         self.programs_places = [place for place in self.places if not stack.is_plumbing(place.site.file)]
+        # An error may be shown long after it was caught, as in an exception group.
+        self.has_gone_on = outermost is not sys.exc_info()[1] and outermost is not getattr(sys, "last_value", None)
+        catcher = passed[-1].frame if passed and passed[-1].frame.f_lasti != passed[-1].instruction else None
+        left = {place.frame for place in passed} - {catcher}
+        self.unchanged_frames = [frame for frame in self.frames if frame in left or not self.has_gone_on]
 
     @functools.cached_property
     def innermost_line(self) -> Place:
@@ -88,6 +96,17 @@ class FailedCall:
         return next(filter(internals.frames.is_starting_backward, self.frames), None)
 
     @functools.cached_property
+    def stepping(self) -> Optimizer | None:
+        """The optimizer in whose own work it failed, and not in a closure that it has called."""
+        for frame in self.frames:
+            if frame is self.backward_frame or frame in self.forward_frames[-1:]:
+                return None
+            owner = objects.named(frame, "self") if frame.f_code.co_name == "step" else None
+            if issubclass(type(owner), Optimizer):
+                return owner
+        return None
+
+    @functools.cached_property
     def torchs_frames(self) -> list[FrameType]:
         """Those within the program's innermost line."""
         end = self.places.index(self.programs_places[0]) if self.programs_places else len(self.frames)
@@ -104,7 +123,18 @@ class FailedCall:
         """The tensors that torch's function or layer was given, or else those on the program's line."""
         entry = self._layers_frame or self._functional_frame
         given = operands.arguments_of(entry) if entry is not None else []
-        return given or (operands.of_operation(self.programs_places[0]) if self.programs_places else [])
+        return given or (
+            self.as_they_were(operands.of_operation(self.programs_places[0])) if self.programs_places else []
+        )
+
+    def as_they_were(self, on_the_line: list[Operand]) -> list[Operand]:
+        """Without those on the program's innermost line that may be other tensors by now."""
+        place = self.programs_places[0]
+        if place.frame in self.unchanged_frames:
+            return on_the_line
+        return [
+            each for each in on_the_line if each.name.isidentifier() and not source.may_bind_again(place, each.name)
+        ]
 
     @property
     def op(self) -> str | None:
@@ -119,6 +149,12 @@ class FailedCall:
     def is_in_a_backward_formula(self) -> bool:
         """And not in a hook, a custom function or a checkpoint's second forward pass."""
         return self.backward_frame in self.torchs_frames and self.layer is None
+
+    def inputs_of_the_model(self) -> list[Tensor]:
+        """The tensors that the outermost module was called with, and not those within its arguments."""
+        given = variables_of(self.forward_frames[-1]) if self.forward_frames else {}
+        values = [*given.get("args", given.get("input", ())), *given.get("kwargs", {}).values()]
+        return [value for value in values if type(value) is Tensor and not getattr(value, "is_nested", False)]
 
     def roots_of_backward(self) -> list[Tensor]:
         given = [] if self.backward_frame is None else operands.arguments_of(self.backward_frame)

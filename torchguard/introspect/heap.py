@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import functools
 import gc
 import itertools
-from typing import Any, Iterator, TypeVar
+import operator
+import sys
+from typing import Any, Iterable, Iterator, TypeVar
 
 T = TypeVar("T")
+
+_PIECE = 10_000  # objects
+_OWN_REFERENCES = next(map(sys.getrefcount, {0: object()}.values()))  # while one in a dict is counted
+_is_something = functools.partial(operator.is_not, None)
 
 
 def instances_of(base: type[T]) -> list[T]:
@@ -37,14 +45,25 @@ def collector_off() -> Iterator[None]:
 
 
 def unreachable_objects() -> list[Any]:
-    """They are found and not freed, since whether to free memory is the program's decision."""
-    flags, known = gc.get_debug(), len(gc.garbage)
-    gc.set_debug(flags | gc.DEBUG_SAVEALL)
-    try:
-        gc.collect()
-    finally:
-        gc.set_debug(flags)
-    found = gc.garbage[known:]
-    if not flags & gc.DEBUG_SAVEALL:
-        del gc.garbage[known:]
-    return found
+    """What a collection would free. A real one would run finalizers and clear weak references, so this only counts.
+
+    An object is alive if it has more references than the heap's objects hold, or if such a one leads to it.
+    """
+    waiting = _by_id(gc.get_objects())
+    held = collections.Counter(map(id, filter(gc.is_tracked, _referents_of(list(waiting.values())))))
+    counts = map(sys.getrefcount, waiting.values())
+    from_outside = map(operator.sub, counts, map(held.get, waiting, itertools.repeat(0)))
+    reached: Iterable[int] = list(itertools.compress(waiting, map(_OWN_REFERENCES.__lt__, from_outside)))
+    del held
+    while alive := list(filter(_is_something, map(waiting.pop, reached, itertools.repeat(None)))):
+        reached = map(id, _referents_of(alive))
+    return list(waiting.values())
+
+
+def _by_id(objects: list[Any]) -> dict[int, Any]:
+    return dict(zip(map(id, objects), objects))
+
+
+def _referents_of(objects: list[Any]) -> Iterator[Any]:
+    pieces = (objects[start : start + _PIECE] for start in range(0, len(objects), _PIECE))
+    return itertools.chain.from_iterable(itertools.starmap(gc.get_referents, pieces))

@@ -55,6 +55,12 @@ class ModelTree:
         """The modules that are part of no other."""
         return [next(iter(model.values())).module for model in self._models]
 
+    def rename(self, model: Module, name: str) -> None:
+        """Where its class does not tell it from another. Call this before `users`."""
+        for key, member in next(members for members in self._models if next(iter(members)) == id(model)).items():
+            if self.members[key] is member:  # or else it is shared, and goes by an earlier model's name
+                self.members[key] = member._replace(path=(name, *member.path[1:]))
+
     def name_of(self, module: Module) -> str:
         member = self.members.get(id(module))
         return type(module).__name__ if member is None else member.name

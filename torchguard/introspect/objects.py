@@ -214,14 +214,18 @@ def variables_in(frame: FrameType) -> list[Found]:
     ]
 
 
-def reach(frames: Iterable[FrameType], opens: Callable[[Found], bool] = may_hold_a_model) -> Iterator[list[Found]]:
+def reach(
+    frames: Iterable[FrameType],
+    opens: Callable[[Found], bool] = may_hold_a_model,
+    starts: Callable[[FrameType], list[Found]] = variables_in,
+) -> Iterator[list[Found]]:
     """What the variables of each of the program's frames lead to, within a fixed amount of work."""
     opened: dict[int, Any] = {}
     visits_left = _MOST_VISITS
     for frame in frames:
         if visits_left and not stack.is_plumbing(frame.f_code.co_filename):
             most = min(visits_left, _MOST_VISITS_FROM_A_FRAME)
-            found = list(Walk(variables_in(frame), opens, most, _MOST_ITEMS, opened=opened))
+            found = list(Walk(starts(frame), opens, most, _MOST_ITEMS, opened=opened))
             visits_left -= len(found)
             yield found
 

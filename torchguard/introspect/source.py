@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ast
+import dis
 import functools
+import inspect
 import itertools
 import linecache
 from types import FrameType
@@ -12,6 +14,7 @@ from typing import Any, Iterable, Iterator, NamedTuple
 from ..runtime.stack import Site
 from ..state.internal_errors import unless_it_fails
 
+_STARS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 _OPERATIONS = (ast.Call, ast.BinOp, ast.Compare, ast.Subscript)
 _SCOPES: dict[str, type[ast.expr]] = {  # by the name of their code
     "<lambda>": ast.Lambda,
@@ -34,6 +37,10 @@ class Place(NamedTuple):
     line: int
     instruction: int
 
+    @classmethod
+    def of(cls, running: FrameType) -> Place:
+        return cls(running, Site.of(running).line, running.f_lasti)
+
     @property
     def site(self) -> Site:
         return Site(self.frame.f_code.co_filename, self.line)
@@ -41,8 +48,7 @@ class Place(NamedTuple):
 
 def enclosing_statements(place: Place) -> list[ast.stmt]:
     """Outermost first. There are none without the source."""
-    text = "".join(linecache.getlines(place.site.file, place.frame.f_globals))
-    node: Any = unless_it_fails(lambda: ast.parse(text))
+    node: Any = _parsed("".join(linecache.getlines(place.site.file, place.frame.f_globals)))
     span = _span_of(place)
     found: list[ast.stmt] = []
     while isinstance(node, ast.AST):
@@ -53,6 +59,32 @@ def enclosing_statements(place: Place) -> list[ast.stmt]:
             on_the_line = [child for child in on_the_line if isinstance(child, ast.stmt) and _encloses(child, span)]
         node = on_the_line[0] if on_the_line else None
     return found
+
+
+@functools.lru_cache(maxsize=4)
+def _parsed(text: str) -> ast.AST | Exception:
+    return unless_it_fails(lambda: ast.parse(text))
+
+
+def is_in_a_loop(place: Place) -> bool:
+    return any(isinstance(statement, (ast.For, ast.AsyncFor, ast.While)) for statement in enclosing_statements(place))
+
+
+def names_at_work(place: Place) -> set[str]:
+    """The function's arguments, the variables of the loops around the statement, and those in the statement."""
+    code, statements = place.frame.f_code, enclosing_statements(place)
+    parts: list[ast.AST] = [each.target for each in statements if isinstance(each, (ast.For, ast.AsyncFor))]
+    parts += _evaluated_in(statements[-1]) if statements else []
+    arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + bin(code.co_flags & _STARS).count("1")]
+    return {*arguments, *(node.id for part in parts for node in ast.walk(part) if isinstance(node, ast.Name))}
+
+
+def may_bind_again(place: Place, name: str) -> bool:
+    """Whether the frame can have given the name another value since it was there."""
+    stores = (
+        step for step in dis.Bytecode(place.frame.f_code) if "STORE" in step.opname and name in step.argrepr.split(", ")
+    )
+    return any(step.offset > place.instruction or is_in_a_loop(place) for step in stores)
 
 
 def _spans(node: ast.AST, line: int) -> bool:
@@ -124,7 +156,7 @@ def _span_of(place: Place) -> SourceRange | None:
 
 def raises_only_failing_exits(files: Iterable[str]) -> bool:
     """Whether they have a `raise SystemExit`, and each that could run in an `except` plainly gives a failure."""
-    trees = (unless_it_fails(functools.partial(ast.parse, "".join(linecache.getlines(file)))) for file in files)
+    trees = (_parsed("".join(linecache.getlines(file))) for file in files)
     statuses: list[ast.expr | None] = []
     for tree in (tree for tree in trees if isinstance(tree, ast.AST)):
         bodies = (node for node in ast.walk(tree) if isinstance(node, (ast.ExceptHandler, ast.FunctionDef)))

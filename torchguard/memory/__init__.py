@@ -1,8 +1,8 @@
 """Why the GPU ran out of memory. None of this runs, or is even imported, until it has.
 
 `allocator` reads torch's figures. `attribution` gives each allocated block to what holds it, with the help of `reach`,
-`holders` and `graphs`. `table` shows that `breakdown`, and `note` chooses among the causes in `waste`, `needs`,
-`evaluation` and `demand`.
+`holders` and `graphs`. `table` shows that `breakdown`, and `note` chooses among the causes in `waste`, `needs`
+and `demand`.
 """
 
 from __future__ import annotations
@@ -15,7 +15,9 @@ from ..messages import notes
 from ..messages.text import first_line
 from ..runtime.installed import HAS_DISPATCHER_HOOKS
 
-_MAY_LACK_MEMORY = re.compile(r"(CUDA|HIP)( error:)? out of memory|_STATUS_(NOT_INITIALIZED|ALLOC_FAILED)")
+_MAY_LACK_MEMORY = re.compile(
+    r"(CUDA|HIP)\]?:?( driver)?( error:)? out of memory|ALLOC(ATION)?_FAILED|_STATUS_NOT_INITIALIZED|NVML_SUCCESS == r"
+)
 
 
 class OutOfMemory(Feature):
@@ -29,7 +31,7 @@ class OutOfMemory(Feature):
             return None
         from . import note
 
-        return None if notes.has_said(error, note.HEADLINE) else note.about(failure, error, samples.feature)
+        return note.about(failure, error, samples.feature)
 
 
 def _may_lack_memory(error: BaseException) -> bool:

@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-from torch import Tensor
-from torch.nn import Parameter
+from torch import Tensor, float64
+from torch.nn import Module, Parameter
 
-from ..frames import variables_of
-from ..introspect import operands
+from ..introspect import objects, operands
 from ..introspect.failed_call import op_at
 from ..messages.text import listing
 from ..runtime import stack
-from . import evaluation
+from . import needs
 from .allocator import amount
 from .breakdown import OomContext
 
 _HUGE = 0.25  # of the memory
 _BLOWN_UP = 8  # times the largest operand
-_NOTABLE = 0.15  # of the memory
-_SHORTEST_SIDE_OF_SCORES = 256
+_LEAST_STEP = 0.25  # of the memory, for the batch to be what fills it
+_LEAST_ROOM = 0.1  # of the memory, for a smaller batch to fit
 _MOST_LAYERS = 3
 _ATTENTION = "scaled_dot_product_attention"
-_PRODUCTS = ("matmul", "bmm", "baddbmm", "mm", "the operator @")
 
 
 def of_one_huge_request(oom: OomContext) -> str | None:
@@ -30,59 +28,99 @@ def of_one_huge_request(oom: OomContext) -> str | None:
     fact = f"One request is {amount(size)}, of the {amount(oom.shortage.capacity)} that torch could have."
     place = call.innermost_line
     if call.is_in_a_backward_formula:
-        is_blown_up = size >= _BLOWN_UP * oom.breakdown.of_the_step and size > oom.breakdown.of_the_models
+        kept = oom.breakdown.of_the_step
+        is_blown_up = size >= _BLOWN_UP * kept and size > sum(oom.breakdown.parameters.values())
         return f"{fact} It is far more than the forward pass kept. Compute that op in pieces." if is_blown_up else None
     given = [operand.tensor for operand in operands.of_operation(place)]
     is_generated = stack.is_plumbing(place.site.file) and not stack.is_torchs(place.site.file)
     if is_generated or any(issubclass(type(tensor), Parameter) for tensor in given):
         return None  # a layer's result grows with the batch, and no faster
-    op, largest = op_at(place), max(given, key=_bytes_of, default=None)
-    if op == _ATTENTION and largest is not None and size >= 2 * _bytes_of(largest):
-        return (
-            f"{fact} Attention has run on the math kernel, which stores a score for each query and key. The fused "
-            "kernels do not: give it four dimensions, float16 or bfloat16, and a head size that is a multiple of 8."
-        )
-    if largest is not None and (
-        _is_square(largest, oom) or (size >= _BLOWN_UP * _bytes_of(largest) and op in _PRODUCTS)
-    ):
-        return (
-            f"{fact} It holds a value for each pair of rows. Compute it in pieces, or with a smaller batch. If it is "
-            f"attention, torch.nn.functional.{_ATTENTION} needs no such tensor."
-        )
-    if largest is None or not largest.is_cuda:
-        return f"{fact} Check that size, or keep the tensor on the CPU and move a part of it at a time."
-    if size >= _BLOWN_UP * _bytes_of(largest):
-        return (
-            f"{fact} The result is {size // max(1, _bytes_of(largest)):,} times as large as any operand, as from a "
-            "broadcast. Check that the shapes are as you meant them, or compute it in pieces."
-        )
-    return None
+    largest = max((tensor for tensor in given if tensor.is_cuda), key=_bytes_of, default=None)
+    if largest is None:
+        return None if call.forward_frames or size <= oom.shortage.capacity else fact
+    if op_at(place) == _ATTENTION and _holds_the_scores(size, given):
+        return f"{fact} That is a score for each query and key, which the fused kernels do not store.{_unmet(given)}"
+    if size < _BLOWN_UP * _bytes_of(largest):
+        return None
+    return (
+        f"{fact} That is {size // max(1, _bytes_of(largest)):,} times the largest operand. If the result should be "
+        "smaller, look for an unintended broadcast. If not, compute it in pieces."
+    )
 
 
 def _bytes_of(tensor: Tensor) -> int:
     return tensor.numel() * tensor.element_size()
 
 
-def _is_square(tensor: Tensor, oom: OomContext) -> bool:
-    """As the scores of attention are. So is an image, but its frame has no far smaller tensors of that length."""
-    if tensor.is_nested or tensor.dim() < 2 or not tensor.size(-1) == tensor.size(-2) >= _SHORTEST_SIDE_OF_SCORES:
+def _holds_the_scores(size: int, given: list[Tensor]) -> bool:
+    """The math kernel may work in float32."""
+    query, key = given[0], given[min(1, len(given) - 1)]
+    if query.is_nested or min(query.dim(), key.dim()) < 2:
         return False
-    variables = (value for place in oom.call.places[:3] for value in list(variables_of(place.frame).values()))
-    others = (value for value in variables if type(value) is Tensor and not value.is_nested and value.dim() >= 2)
-    return any(other.size(-2) == tensor.size(-1) >= _BLOWN_UP * other.size(-1) for other in others)
+    scores = query.shape[:-1].numel() * key.size(-2)
+    return any(abs(scores * width - size) < size / 50 for width in (query.element_size(), 4))
+
+
+def _unmet(given: list[Tensor]) -> str:
+    """Of what those kernels require."""
+    query = given[0]
+    unmet = ["four dimensions"] * (query.dim() != 4) + ["a narrower dtype"] * (query.dtype == float64)
+    unmet += ["a head size that is a multiple of 8"] * bool(query.size(-1) % 8)
+    return f" They need {listing(unmet)}." if unmet else ""
+
+
+def of_checkpointing_that_is_idle(oom: OomContext) -> str | None:
+    """As the layers of transformers have it."""
+    members = oom.owners.tree.members.values()
+    enabled = (each for each in members if objects.attribute(each.module, "gradient_checkpointing") is True)
+    idle = next((each.path for each in enabled if each.path[0] in oom.at_work and not each.module.training), None)
+    size = oom.breakdown.of_activations
+    if idle is None or oom.breakdown.is_checkpointed or oom.share(size) < _LEAST_STEP:
+        return None
+    return (
+        f"{oom.owners.labels[idle[0]]} keeps {amount(size)} of activations. Its gradient checkpointing is enabled, but "
+        "acts only in train mode. If gradients have to pass through it, call train(), which also turns on its dropout."
+    )
+
+
+def fills_the_card(oom: OomContext) -> bool:
+    """Whether what shrinks with the batch does."""
+    return oom.stepping is None and oom.share(oom.breakdown.of_the_step + (oom.shortage.asked_for or 0)) >= _LEAST_STEP
 
 
 def of_the_batch(oom: OomContext) -> str | None:
-    breakdown = oom.breakdown
-    size = breakdown.of_the_step + (oom.shortage.asked_for or 0)
-    if oom.share(size) < _NOTABLE or oom.stepping is not None or not (oom.models or breakdown.of_activations):
+    """Only if a smaller one has room."""
+    breakdown, shortage = oom.breakdown, oom.shortage
+    size = breakdown.of_the_step + (shortage.asked_for or 0)
+    room = shortage.capacity - shortage.allocated + breakdown.of_the_step
+    is_a_step = (oom.at_work or breakdown.of_activations) and fills_the_card(oom)
+    if not is_a_step or oom.share(room - needs.still_to_allocate(oom)) < _LEAST_ROOM:
         return None
-    fact = f"The batch is too large: before it failed, the step had asked for {amount(size)} on top of the model."
-    advice = "Use fewer or smaller samples in a batch"
-    if not oom.is_training:
-        return f"{fact} {advice}."
-    advice += ", and accumulate the gradients of several batches"
+    has_one_sample = _has_one_sample(oom)
+    subject = "One sample is too large" if has_one_sample else "The batch is too large"
+    text = f"{subject}: before it failed, the step had asked for {amount(size)} on top of the model."
+    cures = ["Use smaller samples"] if has_one_sample else ["Use fewer or smaller samples in a batch"]
+    if oom.call.backward_frame is None and (resting := _in_eval_mode(oom)) and 2 * breakdown.of_activations > size:
+        kept = f"keeps {amount(breakdown.of_activations)} for a backward pass, which inference does not need"
+        return f"{resting} is in eval mode, but gradients are on, so it {kept}.\n{text} {cures[0]}."
+    if oom.optimizers and not has_one_sample:
+        cures[0] += ", and accumulate the gradients of several batches"
     layers = [f"{name} ({amount(held)})" for name, held in breakdown.largest_layers()[:_MOST_LAYERS]]
-    if layers and not breakdown.is_checkpointed:
-        advice += f". Or use torch.utils.checkpoint: the most activations are in {listing(layers)}"
-    return f"{fact} {advice}.{evaluation.reminder(oom)}"
+    if layers and not breakdown.is_checkpointed and 2 * breakdown.of_activations > size:
+        cures.append(f"Or use torch.utils.checkpoint: the most activations are in {listing(layers)}")
+    return " ".join([text, *(f"{cure}." for cure in cures)])
+
+
+def _has_one_sample(oom: OomContext) -> bool:
+    """A table of positions has one row too, but is small."""
+    if oom.breakdown.of_single_rows > oom.breakdown.of_activations / 10:
+        return True
+    given = [tensor for tensor in oom.call.inputs_of_the_model() if tensor.dim() > 1]
+    return bool(given) and all(len(tensor) == 1 for tensor in given)
+
+
+def _in_eval_mode(oom: OomContext) -> str | None:
+    """`from_pretrained` leaves a model so, and people train it so. It is a fact, and settles nothing."""
+    models = [model for model in oom.owners.modules_of(oom.at_work) if next(Module.parameters(model), None) is not None]
+    is_resting = len(models) == 1 and not models[0].training
+    return oom.owners.labels[oom.owners.tree.name_of(models[0])] if is_resting else None

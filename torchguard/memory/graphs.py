@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import itertools
 from dataclasses import dataclass, field
-from typing import Any, Iterable, Iterator, NamedTuple
+from typing import Any, Collection, Iterable, Iterator, NamedTuple
 
 from torch import Tensor
 from torch.nn import Parameter
@@ -25,6 +25,7 @@ class Nearest(NamedTuple):
     distance: int
     parameter: Tensor | None = None
     layer: tuple[str, ...] | None = None
+    is_needed: bool = True  # its gradient leads to a model that is trained, or to a tensor that is no weight
 
 
 _NONE_NEAR = Nearest(_MOST_NODES)
@@ -33,7 +34,8 @@ _NONE_NEAR = Nearest(_MOST_NODES)
 class Saved(NamedTuple):
     tensor: Tensor
     layer: tuple[str, ...] | None  # the path of the nearest module that has parameters
-    is_a_cast_weight: bool = False
+    is_a_cast_weight: bool
+    is_needed: bool
 
 
 @dataclass
@@ -50,7 +52,9 @@ class Graph:
 
 
 class Graphs:
-    def __init__(self, tree: ModelTree) -> None:
+    def __init__(self, tree: ModelTree, untrained: Collection[str]) -> None:
+        """`untrained` are the names of models."""
+        self._untrained = untrained
         self._users = dict(tree.users)
         for whole, shard in internals.training.gathered_parameters(instances_of):
             self._users.setdefault(id(whole), tree.users.get(id(shard), []))
@@ -75,6 +79,10 @@ class Graphs:
         """Whether it is the result of an op in a graph that has been walked."""
         return tensor.grad_fn in self._nearest
 
+    def has_used(self, weights: Iterable[Tensor]) -> bool:
+        used = {id(nearest.parameter) for nearest in self._nearest.values()}
+        return any(id(weight) in used for weight in weights)
+
     def layers(self) -> set[tuple[str, ...]]:
         return {nearest.layer for nearest in self._nearest.values() if nearest.layer}
 
@@ -90,23 +98,25 @@ class Graphs:
 
     def _add(self, node: Any, following: tuple[Any, ...], graph: Graph) -> None:
         if not following and self._is_a_weight(leaf := getattr(node, "variable", None)):
-            self._nearest[node] = Nearest(0, leaf)
+            users = self._users.get(id(leaf))
+            self._nearest[node] = Nearest(0, leaf, None, not users or users[0].path[0] not in self._untrained)
             return
         stored = internals.autograd.stored_values(node)
         tensors = list(_tensors_among([*stored, *objects.attributes_of(node).values()]))
         inputs = [self._nearest.get(after, _NONE_NEAR) for after in following]
         own = [near.parameter for near in inputs if near.parameter is not None]
+        is_needed = not inputs or any(near.is_needed for near in inputs)
         nearest = min(inputs, key=lambda near: near.distance, default=_NONE_NEAR)
         if len(following) == 1 and own and not stored and nearest.distance < _FARTHEST_OWN_PARAMETER:
             parameter = own[0] if _only_reshapes(node) else None
-            self._nearest[node] = Nearest(nearest.distance + 1, parameter, self._layer_of(own, node))
+            self._nearest[node] = Nearest(nearest.distance + 1, parameter, self._layer_of(own, node), is_needed)
             return
         own += self._frozen_among(tensors)
         is_a_checkpoint = type(node).__name__ == _CHECKPOINT
         self.is_checkpointed |= is_a_checkpoint or any(map(internals.training.is_a_placeholder, stored))
         layer = None if is_a_checkpoint else self._layer_of(own, node) if own else nearest.layer
-        self._nearest[node] = Nearest(1 if own else nearest.distance + 1, None, layer)
-        graph.saved += [Saved(tensor, layer, _is_a_cast(tensor, own)) for tensor in tensors]
+        self._nearest[node] = Nearest(1 if own else nearest.distance + 1, None, layer, is_needed)
+        graph.saved += [Saved(tensor, layer, _is_a_cast(tensor, own), is_needed) for tensor in tensors]
         if stored:
             graph.uses.update(set(map(id, own)))
 

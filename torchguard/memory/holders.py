@@ -1,8 +1,9 @@
-"""The variables and attributes that hold tensors, and which of them gather one for each step."""
+"""The variables and attributes that hold tensors, and which of them gather many of one kind."""
 
 from __future__ import annotations
 
 import collections
+import itertools
 from dataclasses import dataclass, field
 from typing import Iterable
 
@@ -14,7 +15,7 @@ from ..runtime import stack
 from ..runtime.internals.autograd import sequence_number
 from .reach import Reached, Root
 
-FEWEST_STEPS = 3  # two of a kind may be a pair, such as two crops
+FEWEST_ALIKE = 3  # two of a kind may be a pair, such as two crops
 _FEWEST_NAMED_ITEMS = 8  # fewer keys that are strings may be the fields of a record
 _SUMS = ("AddBackward", "CatBackward", "CopySlices")
 
@@ -65,12 +66,21 @@ def _are_names(keys: Iterable[object]) -> bool:
 
 
 def holders_of(reached: Iterable[Reached], tree: ModelTree) -> list[Holder]:
-    holders: dict[tuple[int, Path], Holder] = {}
+    """The same attribute of several layers, as a hook fills on each, is one holder."""
+    holders: dict[tuple[object, Path], Holder] = {}
+    layers: dict[Holder, set[tuple[str, ...]]] = collections.defaultdict(set)
     for root, path, tensor in reached:
         depth = next((at for at, key in enumerate(path) if not isinstance(key, Attribute)), len(path))
-        key = (id(root), path[:depth])
+        member = tree.members.get(id(root.module))
+        key = (id(root) if member is None else member.path[0], path[:depth])
         if key not in holders:
             start = root.name if root.module is None else tree.name_of(root.module)
             holders[key] = Holder(start + spelled(path[:depth]), root)
-        holders[key].members.append((path[depth:], tensor))
+        within = path[depth:] if member is None or depth == len(path) else (Attribute(member.name), *path[depth:])
+        holders[key].members.append((within, tensor))
+        layers[holders[key]].update([] if member is None else [member.path])
+    for (_, attributes), holder in holders.items():
+        if len(paths := layers[holder]) > 1:
+            shared = itertools.takewhile(lambda names: len(set(names)) == 1, zip(*paths))
+            holder.name = f"{'.'.join(names[0] for names in shared)}.*{spelled(attributes)}"
     return list(holders.values())

@@ -10,7 +10,6 @@ from torch.optim import Optimizer
 
 from ..introspect import objects
 from ..introspect.model_tree import trained_by
-from ..messages.text import listing
 from ..runtime import internals
 from ..runtime.call_sites import is_module
 from .allocator import amount, own_bytes
@@ -19,10 +18,6 @@ from .reach import state_of
 
 _NEARLY_ALL = 0.75  # of the memory
 _SMALLER_MODEL = "Use a smaller model, a narrower dtype or quantized weights, or spread it over several cards."
-_LESS_STATE = (
-    "Use an optimizer with less state, such as SGD, Adafactor or an 8-bit Adam, train fewer parameters, as LoRA does, "
-    "or shard the model over more cards with FSDP."
-)
 # How many tensors of a parameter's size torch's optimizers keep for it, and the options that each add one.
 _STATES = {"Adam": 2, "AdamW": 2, "NAdam": 2, "RAdam": 2, "Adamax": 2, "Adadelta": 2, "Rprop": 2}
 _STATES.update({"Adagrad": 1, "ASGD": 1, "RMSprop": 1, "SGD": 0})
@@ -60,8 +55,9 @@ def of_building_a_model(oom: OomContext) -> str | None:
     model = next(filter(is_module, (objects.named(frame, "self") for frame in constructors)), None)
     if model is None or oom.call.forward_frames:
         return None
-    fact = f"{type(model).__name__} is being built on the GPU, and the weights do not fit."
-    return f"{fact} Delete any model that is no longer needed. {_SMALLER_MODEL}"
+    fact = f"{type(model).__name__} is being built on the GPU, and its weights do not fit."
+    own = sum(map(oom.breakdown.of_owner, oom.labels_at_work)) + oom.breakdown.freed + (oom.shortage.asked_for or 0)
+    return f"{fact} {_SMALLER_MODEL}" if oom.share(own) >= _NEARLY_ALL else fact
 
 
 def of_a_model_that_never_fits(oom: OomContext) -> str | None:
@@ -78,34 +74,66 @@ def of_a_model_that_never_fits(oom: OomContext) -> str | None:
     fact = f"With {training.optimizers}, this model can never fit: whatever the batch, a step needs {training}"
     is_proven = oom.stepping is not None or any(map(state_of, oom.optimizers))
     proviso = "" if is_proven else " That is so if all the parameters that it was given get gradients."
-    return f"{fact}, {room}.{proviso} {_LESS_STATE}"
+    return f"{fact}, {room}.{proviso} {_ways_to_save(training, training.total - most)}"
 
 
 def of_the_optimizers_step(oom: OomContext) -> str | None:
     training = _training(oom)
     if oom.stepping is None or training is None:
         return None
-    fact = f"The step of {training.optimizers} needs {training}. The first step makes that state."
-    if not any(map(internals.frames.is_a_foreach_step, oom.call.frames)):
-        return f"{fact} {_LESS_STATE}"
+    fact = f"The step of {training.optimizers} needs {training}."
+    short = still_to_allocate(oom) - (oom.shortage.capacity - oom.shortage.allocated + oom.breakdown.freed)
+    if short > 0 or not any(map(internals.frames.is_a_foreach_step, oom.call.frames)):
+        return f"{fact} {_ways_to_save(training, max(short, oom.shortage.shortfall))}"
     options = "fused=True or foreach=False" if "fused" in oom.stepping.defaults else "foreach=False"
     return (
-        f"{fact} Its foreach kernels also make temporaries for all the parameters at once, which take another "
-        f"{amount(training.gradients)} or more. Pass {options} to do without them."
+        f"{fact} That fits, but its foreach kernels also make temporaries for all the parameters at once, which take "
+        f"another {amount(training.gradients)} or more. Pass {options} to do without them."
     )
 
 
 def of_weights_that_leave_no_room(oom: OomContext) -> str | None:
-    breakdown = oom.breakdown
     if (moving := _model_being_moved(oom)) is not None:
-        fact = f"The weights of {type(moving).__name__} take {amount(_size_once_moved(moving))}, which does not fit"
-        return f"{fact} beside what else is on the card. Delete any model that is no longer needed. {_SMALLER_MODEL}"
-    if oom.share(breakdown.of_the_models) < _NEARLY_ALL:
-        return None
-    has_state = any(breakdown.optimizers.values())
-    parts = ["The weights", *["the gradients"] * bool(breakdown.gradients), *["the optimizer's state"] * has_state]
-    fact = f"{listing(parts)} take {amount(breakdown.of_the_models)}, which leaves little for a batch."
-    return f"{fact} {_LESS_STATE if has_state else _SMALLER_MODEL}"
+        size = amount(_size_once_moved(moving))
+        return (
+            f"The weights of {type(moving).__name__} take {size}, which does not fit beside what else is on the card."
+        )
+    training, weights = _training(oom), _weights_at_work(oom)
+    if training is not None and oom.share(training.total) >= _NEARLY_ALL:
+        fact = f"Whatever the batch, a step needs {training}, which leaves little for a batch."
+        return f"{fact} {_ways_to_save(training, oom.shortage.shortfall)}"
+    if oom.share(weights) >= _NEARLY_ALL:
+        return f"The weights take {amount(weights)}, which leaves little for a batch. {_SMALLER_MODEL}"
+    return None
+
+
+def _ways_to_save(training: Training, short: int) -> str:
+    """Those that would save that much, and are not in use already."""
+    ways = []
+    if training.state > max(short, training.gradients):
+        ways.append("use an optimizer with less state, such as SGD or Adafactor")
+    if training.gradients + training.state > short and 2 * training.gradients > training.weights:
+        ways.append("train fewer parameters, as LoRA does")
+    return f"To save memory, {', or '.join([*ways, 'shard the model over more cards'])}." if ways else _SMALLER_MODEL
+
+
+def still_to_allocate(oom: OomContext) -> int:
+    """The weights, gradients and state that are sure to come."""
+    if (moving := _model_being_moved(oom)) is not None:
+        return _size_once_moved(moving) - _weights_at_work(oom)
+    training = _training(oom)
+    return 0 if training is None else max(0, training.total - sum(map(oom.breakdown.of_owner, oom.labels_at_work)))
+
+
+def lacking(oom: OomContext, activations_to_come: int) -> int:
+    """The least that has to be freed for the whole step to fit, and not only the request that failed."""
+    shortage = oom.shortage
+    room_at_the_end = shortage.capacity - shortage.allocated + oom.breakdown.of_the_step
+    return max(shortage.shortfall + activations_to_come, still_to_allocate(oom) - room_at_the_end)
+
+
+def _weights_at_work(oom: OomContext) -> int:
+    return sum(oom.breakdown.parameters[label] for label in oom.labels_at_work)
 
 
 def _model_being_moved(oom: OomContext) -> Module | None:
@@ -123,7 +151,7 @@ def _size_once_moved(model: Module) -> int:
 def _training(oom: OomContext) -> Training | None:
     gradients, state, names = 0, 0.0, []
     seen: set[int] = set()
-    for optimizer in filter(None, [oom.stepping, *oom.optimizers]):
+    for optimizer in oom.optimizers:
         for group in objects.attributes_of(optimizer).get("param_groups", ()):
             fresh = (tensor for tensor in group["params"] if id(tensor) not in seen)
             trained = [tensor for tensor in fresh if _gets_a_gradient(oom, optimizer, tensor)]
@@ -132,8 +160,7 @@ def _training(oom: OomContext) -> Training | None:
                 gradients += size
                 state += size * _states_per_parameter(optimizer, group, oom.shortage.gpu)
                 names.append(type(optimizer).__name__)
-    weights = sum(oom.breakdown.parameters.values())
-    return Training(weights, gradients, int(state), " and ".join(dict.fromkeys(names))) if names else None
+    return Training(_weights_at_work(oom), gradients, int(state), " and ".join(dict.fromkeys(names))) if names else None
 
 
 def _gets_a_gradient(oom: OomContext, optimizer: Optimizer, parameter: torch.Tensor) -> bool:

@@ -47,10 +47,13 @@ class Reach:
         self.tensors: list[Reached] = []  # a tensor is here once for each of its holders
         self.errors: list[Reached] = []
         self._roots: dict[int, Root] = {}  # by the module's id
+        self._names: dict[int, tuple[tuple[bool, int], str]] = {}  # the best one of each, after its rank
         modules, optimizers = {}, {}
         walk = Walk((Found((root, *path), value) for root, path, value in starts), _opens, _MOST_VISITS, opened=opened)
         for found in walk:
             value = found.value
+            if is_a(value, (Module, Optimizer)):
+                self._note_the_name(found)
             if is_a(value, Tensor) and not internals.tensors.is_fake(value):
                 self.tensors.append(self._named(found))
             elif is_a(value, BaseException):
@@ -62,6 +65,21 @@ class Reach:
         self.modules: list[Module] = list(modules.values())
         self.optimizers: list[Optimizer] = list(optimizers.values())
         self.is_complete = walk.is_complete
+
+    def name_of(self, value: Module | Optimizer) -> str | None:
+        """By which the program holds it."""
+        return self._names[id(value)][1] if id(value) in self._names else None
+
+    def _note_the_name(self, found: Found) -> None:
+        root, *path = found.path
+        role = stack.USER if root.site is None else stack.roles[root.site.file]
+        is_within_a_model = found.holder is not None and is_a(found.holder.value, Module)
+        if root.name and role != stack.PLUMBING and not (root.is_in_forward or is_within_a_model):
+            name = root.name + spelled(tuple(path))
+            entry = (role != stack.USER or root.name == "self", len(path)), name
+            is_a_librarys_own = root.name == "self" and (role != stack.USER or not path)
+            if not is_a_librarys_own and entry[0] < self._names.get(id(found.value), ((True, sys.maxsize), ""))[0]:
+                self._names[id(found.value)] = entry
 
     def _named(self, found: Found) -> Reached:
         holder = found.holder

@@ -12,6 +12,7 @@ from .breakdown import Breakdown, Held, OomContext, Role
 
 _SMALLEST_SHOWN = 0.005  # of the allocated memory
 _MOST_NAMES = 3
+_BEYOND_THE_CARD = "That is more than the card has, so the driver keeps a part in host memory, or a pool is unmapped."
 
 
 class TableRow(NamedTuple):
@@ -27,7 +28,8 @@ def lines(oom: OomContext) -> list[str]:
     rows += [row for row in _not_allocated(oom) if row.size >= _SMALLEST_SHOWN * shortage.total]
     shown = [f"  {label:<14}{amount(size):>9}   {remark}".rstrip() for label, size, remark in rows]
     size = "" if shortage.asked_for is None else amount(shortage.asked_for)
-    return [*shown, f"  {'asked for':<14}{size:>9}   {_request(oom)}"]
+    is_beyond_the_card = shortage.allocated + shortage.cached > shortage.total * (1 + _SMALLEST_SHOWN)
+    return [*shown, f"  {'asked for':<14}{size:>9}   {_request(oom)}", *[_BEYOND_THE_CARD] * is_beyond_the_card]
 
 
 def _allocated(oom: OomContext) -> Iterator[TableRow]:
@@ -35,27 +37,29 @@ def _allocated(oom: OomContext) -> Iterator[TableRow]:
     gathered = [held for held in breakdown.held if held.role is Role.GRAPHS]
     others = [held for held in breakdown.held if held.role is not Role.GRAPHS]
     yield TableRow("activations", breakdown.of_activations, _about_activations(breakdown))
-    yield TableRow("earlier graphs", sum(held.size for held in gathered), _few_of([held.name for held in gathered]))
+    keepers = _few_of([held.name for held in gathered])
+    yield TableRow("graphs", sum(held.size for held in gathered), f"activations of several passes, kept by {keepers}")
     yield TableRow(
         "other tensors", sum(held.size for held in others) + breakdown.unnamed, _about_largest(others, breakdown)
     )
     yield TableRow("optimizer", sum(breakdown.optimizers.values()), _names_in(breakdown.optimizers))
     yield TableRow("parameters", sum(breakdown.parameters.values()), _names_in(breakdown.parameters))
     yield TableRow("cast weights", breakdown.cast_weights, "copies in another dtype, as autocast makes")
-    yield TableRow("gradients", breakdown.gradients, "")
-    yield TableRow("DDP's buckets", breakdown.ddp_buckets, "a second copy of the gradients")
+    yield TableRow("gradients", sum(breakdown.gradients.values()), "")
     yield TableRow("tracebacks", sum(held.size for held in breakdown.held_by_errors), "of earlier errors")
     yield TableRow("garbage", breakdown.garbage, "in reference cycles")
-    yield TableRow("workspaces", breakdown.workspaces, "of cuBLAS")
+    yield TableRow("private pools", oom.shortage.idle_in_pools, "idle, and only for their CUDA graphs or MemPools")
     yield TableRow("temporaries", breakdown.freed, "in use at the failure, and freed as the error unwound")
-    yield TableRow("unknown", breakdown.unknown, "")
+    yield TableRow("unknown", breakdown.unknown, "held outside Python, as by cuBLAS or DDP")
 
 
 def _not_allocated(oom: OomContext) -> Iterator[TableRow]:
     shortage = oom.shortage
     yield TableRow("cache", shortage.cached, "reserved by torch, and not in use")
     yield TableRow("not torch's", shortage.outside_torch, "CUDA's context, other libraries and other processes")
-    limit = "" if not shortage.is_limited else ", but set_per_process_memory_fraction limits this process"
+    limit = (
+        "" if shortage.allowed is None else f", but set_per_process_memory_fraction allows {amount(shortage.allowed)}"
+    )
     yield TableRow("free", shortage.free, f"of {amount(shortage.total)} on cuda:{shortage.gpu}{limit}")
 
 
@@ -88,7 +92,7 @@ def _about_largest(others: list[Held], breakdown: Breakdown) -> str:
 
 def _request(oom: OomContext) -> str:
     call = oom.call
-    if oom.shortage.asked_for is None:
+    if not oom.shortage.is_the_allocators:
         what = "by CUDA or one of its libraries"
     elif oom.stepping is not None:
         what = f"in the step of {type(oom.stepping).__name__}"

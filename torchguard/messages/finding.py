@@ -45,6 +45,7 @@ class ValueStats:
     ignored: int = 0
     least_valid: float = math.inf
     most_valid: float = -math.inf
+    lies_on_edges: bool = False  # in a mask, between its regions, as what interpolation makes does
 
     @property
     def few(self) -> list[float]:
@@ -82,6 +83,8 @@ class Finding:
     sample_info: SampleInfo | None = None
     facts: list[Fact] = field(default_factory=list)  # from the features
     advice: str | None = None  # from a feature that knows better than a hint
+    classes: Sequence[str] = ()  # the names that the dataset has for its labels
+    share_of_samples: float | None = None  # that fail in this way, if a scan has counted them
 
     @property
     def size(self) -> int:

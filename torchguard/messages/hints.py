@@ -1,216 +1,240 @@
-"""The likely cause of a bad value. A hint is given only when the data fits it."""
+"""What to do about a bad value, for an error and for `scan`.
+
+Ignoring a value, adding classes or cutting a text also silences a fault. So where the data can be read in several
+ways, a hint gives each reading with its own cure. `tests/messages/test_advice.py` follows every one.
+"""
 
 from __future__ import annotations
 
-from typing import Callable, NamedTuple
+import inspect
+from typing import Callable, NamedTuple, Optional
 
-from ..introspect.modules import Located
-from .finding import Finding, Requirement, ValueStats
+from ..introspect.objects import attribute
+from ..runtime import stack
+from ..state import policy
+from .finding import Finding, ValueStats
 from .kinds import Kind
 from .text import listing, number
 
-PADDING = {-1, -100}
 TO_FIND_THE_OP = 'To find the op that made it, rerun with finite="op" (`torchguard run --finite op`).'
-TO_FIND_ALL = "torchguard.scan(loader, step) finds all such samples in one pass."
-_UNLIKELY = 0.04  # the chance of a batch with no label 0, if the labels do start at 0
-_SMALLEST_VOCABULARY = 5000
-_MOST_STRAYS = 0.05  # as a share of the samples
-_FEWEST_OF_A_CLASS = 5
+WAS_LOADED = (
+    "The sample already held it when it was loaded. Either the value is missing in the data, or the code that loads "
+    "it has made it, as by dividing by 0."
+)
+TO_FIND_ALL = "torchguard.scan(loader, step) finds all such samples."
+_RENUMBER = "renumber the classes from 0, with an output for each"
+_NAN_AS_AN_INTEGER = (-(2**63), -(2**31))
+_UNLIKELY = 0.04  # the chance of so many labels without a 0, if they do start at 0
+_RARE = 0.05  # as a share of the samples
+_MOST_ADDED_TOKENS = 1000
+_MOST_CLASSES = 1000  # more are a vocabulary
+_MOST_CLASSES_SHOWN = 12
+_ROUNDING = 1e-2
 
 
 class Clues(NamedTuple):
-    requirement: Requirement
-    stats: ValueStats
-    module: Located | None  # that was running
-    layer: Located | None  # that made the logits
     finding: Finding
+    stats: ValueStats
 
     @property
     def size(self) -> int:
-        return int(self.requirement.high) + 1
+        return int(self.finding.requirement.high) + 1
 
     @property
     def all_too_large(self) -> bool:
-        return self.stats.least > self.requirement.high
+        return self.stats.least > self.finding.requirement.high
 
     @property
-    def all_padding(self) -> bool:
-        return bool(self.stats.few) and self.stats.distinct <= PADDING
+    def is_rare(self) -> bool:
+        share = self.finding.share_of_samples
+        return self.stats.count == 1 and self.stats.valid >= 7 if share is None else share < _RARE
+
+    @property
+    def leave_it_out(self) -> str:
+        """A library's call takes no argument of the user's, and an op ignores only one value."""
+        requirement, sites = self.finding.requirement, self.finding.call_site.sites()
+        if requirement.ignore is None:
+            return "leave those positions out before this call"
+        is_the_users_call = requirement.kind is Kind.LABEL and bool(sites) and not stack.is_installed(sites[0].file)
+        if is_the_users_call and requirement.ignore == -100 and self.stats.count and not self.stats.ignored:
+            return f"pass ignore_index={self.stats.value}"
+        return f"replace it with {requirement.ignore} in the labels"
+
+    def widen_to(self, classes: float) -> str:
+        finding, layer = self.finding, self.finding.layer
+        if finding.requirement.kind is Kind.CLASS or (finding.requirement.kind is Kind.INDEX and not layer):
+            return f"set num_classes to {classes}"
+        if layer and layer.model.endswith("Classification"):  # as the models of transformers are called
+            return f"set num_labels to {classes}"
+        also = finding.requirement.kind is Kind.INDEX and finding.line_mentions("num_classes")
+        return f"give {layer.name if layer else 'the last layer'} {classes} outputs{', and raise num_classes' * also}"
 
 
-def _mask_holds_255(clues: Clues) -> str | None:
+def _was_nan(clues: Clues) -> str | None:
+    if clues.stats.value not in _NAN_AS_AN_INTEGER:
+        return None
+    return "That is what NaN becomes as an integer. Look for a missing value in the data, such as an empty cell."
+
+
+def _dataset_has_more_classes(clues: Clues) -> str | None:
+    classes = clues.finding.classes
+    if not (clues.all_too_large and clues.stats.most < len(classes)):
+        return None
+    names = listing([f'"{name}"' for name in classes[:_MOST_CLASSES_SHOWN]], total=len(classes))
+    return (
+        f"The dataset has {len(classes):,} classes, one for each folder: {names}. If a folder is not a class, move it "
+        f"away. If all are, {clues.widen_to(len(classes))}."
+    )
+
+
+def _mask_was_resized(clues: Clues) -> str | None:
+    if not clues.stats.lies_on_edges:
+        return None
+    return (
+        "The bad values lie along the edges between regions, as in a mask that was resized with interpolation or saved "
+        'as a JPEG. Resize masks with nearest (mode="nearest", or Image.NEAREST), and store them as PNG.'
+    )
+
+
+def _label_is_255(clues: Clues) -> str | None:
     if clues.stats.few != [255] or clues.size > 254:
         return None
+    unlabelled = f"If 255 means unlabelled, {clues.leave_it_out}."
     if clues.size <= 2 and clues.stats.most_valid <= 0:
-        return (
-            f"This looks like a binary mask stored as 0 and 255. Map 255 to 1: `{clues.requirement.argument} // 255`."
-        )
-    if clues.requirement.ignore is None:
-        return "Masks often use 255 for unlabelled pixels. This op cannot ignore them, so leave them out first."
-    return "Masks often use 255 for unlabelled pixels. To leave them out of the loss, pass ignore_index=255."
+        return f"If this is a binary mask that is stored as 0 and 255, divide it by 255. {unlabelled}"
+    return f"{unlabelled} If it is a class, {_RENUMBER}."
 
 
-def _padding_is_not_ignored(clues: Clues) -> str | None:
-    if not clues.all_padding:
+def _label_is_minus_100(clues: Clues) -> str | None:
+    if clues.stats.few != [-100]:
         return None
-    padding, ignored = clues.stats.value, clues.requirement.ignore
-    if ignored is None:
-        return f"{padding} looks like padding, which this op cannot ignore. Leave those positions out first."
+    return f"-100 marks a label that is to be left out, but this call does not ignore it: {clues.leave_it_out}."
+
+
+def _label_is_minus_1(clues: Clues) -> str | None:
+    if clues.stats.few != [-1]:
+        return None
     return (
-        f"{padding} looks like padding, but ignore_index is {ignored}. "
-        f"Make them the same: pass ignore_index={padding}, or pad with {ignored}."
+        f"If -1 is a class, as in labels of -1 and +1, {_RENUMBER}. "
+        f"If it marks padding or an unlabelled sample, {clues.leave_it_out}."
     )
 
 
-def _mask_was_blended(clues: Clues) -> str | None:
-    """Interpolating between a class and 255 leaves a thin border of values in between."""
-    stats, is_spatial = clues.stats, clues.finding.tensor.dim() >= 4
-    has_255 = stats.most == 255 or (clues.requirement.ignore == 255 and (stats.ignored > 0 or stats.count is None))
-    if not (is_spatial and clues.all_too_large and clues.size <= 128 and 160 <= stats.most <= 255 and has_255):
-        return None
-    if (stats.count or 0) > 0.6 * clues.finding.size:
-        return None
-    return (
-        "These look like blends of a class and 255, as when a mask is resized bilinearly. "
-        'Resize masks with nearest (mode="nearest", or InterpolationMode.NEAREST).'
+def _is_a_language_models_vocabulary(clues: Clues) -> bool:
+    running = (reference() for reference in clues.finding.call_site.modules)
+    return any(
+        inspect.getattr_static(type(model), "resize_token_embeddings", None) is not None
+        and attribute(attribute(model, "config"), "vocab_size") == clues.size
+        for model in running
     )
 
 
-def _labels_hold_an_added_token(clues: Clues) -> str | None:
-    if not (
-        clues.size >= _SMALLEST_VOCABULARY
-        and clues.stats.few
-        and clues.all_too_large
-        and clues.stats.most < clues.size + 1000
-    ):
+def _token_is_past_the_vocabulary(clues: Clues) -> str | None:
+    if not (clues.all_too_large and _is_a_language_models_vocabulary(clues)):
         return None
-    return (
-        f"{clues.stats.value} lies just past the vocabulary, as a token does that was added to the tokenizer. "
-        "If it is padding, mask it with -100 in the labels. "
-        "Otherwise call model.resize_token_embeddings(len(tokenizer))."
-    )
+    if clues.stats.most >= clues.size + _MOST_ADDED_TOKENS:
+        return "The ids lie far past the model's vocabulary. Check that the tokenizer is the one that belongs to it."
+    added = "If tokens were added to the tokenizer, call model.resize_token_embeddings(len(tokenizer))."
+    if clues.finding.concerns_labels:
+        return f"If {clues.stats.value} is the pad token, {clues.leave_it_out}. {added}"
+    return f"{added} If none were, check that the tokenizer is the one that belongs to the model."
 
 
 def _detector_counts_the_background(clues: Clues) -> str | None:
     if not (clues.all_too_large and clues.finding.came_through("torchvision/models/detection/")):
         return None
-    layer = f" That sets the width of {clues.layer.name}." if clues.layer else ""
+    most = clues.stats.most
     return (
-        "A detector's num_classes includes the background, which is label 0: "
-        f"pass num_classes={clues.stats.most + 1} or more.{layer}"
+        f"A detector's num_classes includes the background, which is label 0. If {most} is a class, pass "
+        f"num_classes={most + 1}. If it is a mistake, correct it in the data."
     )
+
+
+def _has_no_zero(clues: Clues) -> bool:
+    """And the one bad value is the one that counting from 1 would give. Most texts lack the token 0 anyway."""
+    stats, size = clues.stats, clues.size
+    is_telling = size > 1 and (1 - 1 / size) ** stats.valid < _UNLIKELY
+    may_count_from_one = is_telling or (size <= _MOST_CLASSES and not clues.is_rare)
+    return stats.few == [size] and stats.count is not None and stats.least_valid > 0 and may_count_from_one
 
 
 def _labels_start_at_one(clues: Clues) -> str | None:
-    if clues.stats.few != [clues.size] or not clues.stats.least_valid > 0 or clues.stats.count is None:
-        return None
-    if (1 - 1 / clues.size) ** clues.stats.valid < _UNLIKELY if clues.size > 1 else clues.stats.valid == 0:
-        return (
-            f"The largest label is exactly {clues.size} and none is 0, so they may start at 1. "
-            "Classes start at 0: subtract 1 from the labels."
-        )
-    if _is_alone(clues):
+    if not _has_no_zero(clues):
         return None
     return (
-        f"The largest label is exactly {clues.size}. Either the labels count from 1, or there is one class more "
-        "than the model has; this batch is too small to tell. See whether any label in the dataset is 0."
+        "No label here is 0, so they may start at 1. If none in the dataset is 0, subtract 1 from all. "
+        f"Otherwise, if {clues.size} is a class, {clues.widen_to(clues.size + 1)}."
     )
 
 
-def _is_alone(clues: Clues) -> bool:
-    """One bad label among many valid ones says little about the others."""
-    return clues.stats.count == 1 and clues.stats.valid >= 7
-
-
-def _is_a_longer_range(clues: Clues) -> bool:
-    """Whether the bad labels continue the valid ones, as opposed to being a few unrelated ids."""
+def _continues_the_range(clues: Clues) -> bool:
+    """As opposed to being a few unrelated numbers."""
     stats = clues.stats
-    if _is_alone(clues) or not clues.all_too_large or stats.most > max(1000 * clues.size, 10**6):
-        return False
-    if not stats.few or 2 * len(stats.few) > stats.most + 1 - clues.size:
-        return True
-    the_same_few_repeat = (stats.count or 0) >= 3 * len(stats.few)
-    return stats.most < 2 * clues.size and not the_same_few_repeat
+    return clues.all_too_large and (not stats.few or 2 * len(stats.few) > stats.most + 1 - clues.size)
 
 
-def _too_few_classes(clues: Clues) -> str | None:
-    if not _is_a_longer_range(clues):
+def _label_is_rare(clues: Clues) -> str | None:
+    if not (clues.is_rare and clues.stats.few):
         return None
-    needed = clues.stats.most + 1
-    if clues.requirement.kind is Kind.CLASS or (clues.requirement.kind is Kind.INDEX and not clues.layer):
-        return f"Set num_classes to cover every label ({needed} or more)."
-    layer = clues.layer.name if clues.layer else "the model's last layer"
-    hint = f"The class count is the width of the logits. Give {layer} one output for every class ({needed} or more)."
-    if clues.requirement.kind is Kind.INDEX and clues.finding.line_mentions("num_classes"):
-        hint += " Raise num_classes to match."
-    if clues.layer and clues.layer.model.endswith("Classification"):
-        hint += " In transformers, set num_labels."
-    return hint
+    cure = clues.widen_to(clues.stats.most + 1) if _continues_the_range(clues) else _RENUMBER
+    values = listing([number(value) for value in clues.stats.few], "or")
+    is_from_a_loader = clues.finding.sample_info is not None and bool(clues.finding.sample_info.facts)
+    text = f"If {values} is a mistake, correct it in the data. If it is a rare class, {cure}."
+    return f"{text} {TO_FIND_ALL}" if is_from_a_loader else text
 
 
-def _stray_labels(clues: Clues) -> str | None:
-    if not clues.stats.few or clues.requirement.high == float("inf"):
-        return None
-    if _is_alone(clues):
-        return f"One label in {clues.finding.size:,} suggests a stray sample. {TO_FIND_ALL}"
-    return (
-        f"The only bad labels are {listing([number(value) for value in clues.stats.few])}. "
-        if len(clues.stats.few) > 1
-        else f"The only bad label is {clues.stats.value}. "
-    ) + f"If labels are ids with gaps, map them to 0 to {clues.size - 1}. Otherwise they are strays. {TO_FIND_ALL}"
+def _labels_go_beyond_the_classes(clues: Clues) -> str | None:
+    stats = clues.stats
+    if len(stats.few) == 1:
+        cure = clues.widen_to(stats.value + 1) if _continues_the_range(clues) else _RENUMBER
+        return (
+            f"If {stats.value} is a class, {cure}. If it marks padding or an unlabelled sample, {clues.leave_it_out}."
+        )
+    if _continues_the_range(clues):
+        return (
+            f"If each number up to {stats.most} is a class, {clues.widen_to(stats.most + 1)}, or more if the dataset "
+            "has larger labels. If they are ids with gaps, renumber them from 0."
+        )
+    return f"If these are ids of classes, {_RENUMBER}." if stats.few else None
 
 
 def _no_room_for_the_blank(clues: Clues) -> str | None:
     if clues.stats.few != [clues.size]:
         return None
-    return f"The blank takes up one class. Give the last layer one more output ({clues.size + 1})."
+    return f"The blank takes up one class. If {clues.size} is a label, {clues.widen_to(clues.size + 1)}."
 
 
-def _lengths_cover_padding(clues: Clues) -> str | None:
-    return f"{clues.stats.value} looks like padding. Leave it out of target_lengths." if clues.all_padding else None
-
-
-def _labels_used_as_ids(clues: Clues) -> str | None:
-    if not clues.all_padding:
-        return None
-    return (
-        f"{clues.stats.value} usually marks ignored labels, so labels may have been passed as input ids. "
-        "Replace it with the pad id before the lookup."
-    )
+def _id_is_padding(clues: Clues) -> str | None:
+    if clues.stats.few == [-100]:
+        return "-100 marks a label that is to be left out. If labels serve as inputs here, put the pad id in its place."
+    if clues.stats.few == [-1]:
+        return "If -1 marks padding or an unknown value, give that an id and a row of its own. Ids cannot be negative."
+    return None
 
 
 def _sequence_is_too_long(clues: Clues) -> str | None:
     if not clues.finding.concerns_positions:
         return None
     return (
-        f"These look like positions: the sequence is longer than the position table ({clues.size} rows). "
-        "Truncate the input, and when generating, count the new tokens too."
+        f"If these are positions, the sequence is longer than the {clues.size} that the table has: split or truncate "
+        f"it, and count generated tokens too. If they are ids, the table needs {clues.stats.most + 1} rows or more."
     )
 
 
-def _vocabulary_outgrew_the_table(clues: Clues) -> str | None:
-    if not clues.all_too_large or clues.stats.most >= clues.size + max(clues.size // 10, 16):
-        return None
-    return (
-        "The ids lie just past the end, as when tokens are added to a tokenizer. Call "
-        f"model.resize_token_embeddings(len(tokenizer)), or give the embedding {clues.stats.most + 1} rows or more."
-    )
-
-
-def _table_is_too_small(clues: Clues) -> str | None:
+def _ids_go_beyond_the_table(clues: Clues) -> str | None:
     if not clues.all_too_large:
         return None
     return (
-        f"The embedding needs one row per id ({clues.stats.most + 1} or more). "
-        "Check that the ids come from the vocabulary that it was built for."
+        f"If each number up to {clues.stats.most} is an id, the embedding needs {clues.stats.most + 1} rows or more. "
+        "If they have gaps, or come from another vocabulary, map them to its rows."
     )
 
 
 def _layer_kept_another_graph(clues: Clues) -> str | None:
-    running = (
-        vars(module) for module in (reference() for reference in clues.finding.call_site.modules) if module is not None
-    )
-    if not any(layer.get("cached") is True and layer.get("_cached_edge_index") is not None for layer in running):
+    running = (reference() for reference in clues.finding.call_site.modules)
+    if not any(
+        attribute(layer, "cached") is True and vars(layer).get("_cached_edge_index") is not None for layer in running
+    ):
         return None
     return (
         "This layer has cached=True, so it uses the edges of the first graph that it saw, whatever you pass. "
@@ -228,149 +252,80 @@ def _edge_past_the_last_node(clues: Clues) -> str | None:
 
 
 def _negative_index(clues: Clues) -> str | None:
-    if clues.requirement.low == 0 and clues.stats.most < 0:
-        return "Unlike x[...], this op does not count from the end. Mask out padding, or add the size to the index."
-    return None
-
-
-def _padding_was_not_declared(clues: Clues) -> str | None:
-    if not clues.all_padding:
+    if clues.finding.requirement.low != 0 or not -clues.size <= clues.stats.least <= clues.stats.most < 0:
         return None
-    padding = clues.stats.value
-    if clues.requirement.ignore is not None:
-        return f"{padding} looks like padding, but the value that is ignored here is {clues.requirement.ignore}."
     return (
-        f"{padding} looks like padding. Leave those positions out or, if the kernel skips them, pass ignore={padding}."
+        f"Unlike x[...], this op does not count from the end. If {clues.stats.value} is meant to, add {clues.size} to "
+        "it. If it is padding, leave those positions out."
     )
 
 
 def _not_finite(clues: Clues) -> str | None:
     if not clues.stats.not_finite:
         return None
-    return (
-        "NaN and inf are made upstream. Usual causes: an overflow in half precision, a temperature near 0, "
-        f"a fully masked row before softmax, or a diverged model. {TO_FIND_THE_OP}"
-    )
+    if clues.finding.sample_info is not None and clues.finding.sample_info.samples:
+        return WAS_LOADED
+    fact = "Either it is a missing value in the data, or an earlier op has made it."
+    return fact if policy.enclosing().finite is policy.FiniteLevel.OP else f"{fact} {TO_FIND_THE_OP}"
 
 
-def _logits_given_to_bce(clues: Clues) -> str:
-    return "These look like logits. Use BCEWithLogitsLoss (binary_cross_entropy_with_logits), which takes them as is."
-
-
-def _probabilities_stored_as_bytes(clues: Clues) -> str | None:
-    return "This looks like a mask stored as 0 and 255. Divide it by 255." if clues.stats.few == [255] else None
-
-
-def _logits_given_to_multinomial(clues: Clues) -> str:
-    return "If these are logits or log-probabilities, apply softmax first."
-
-
-def _row_is_masked_out(clues: Clues) -> str:
-    return "There is nothing to draw from that row. Look upstream for a mask or a filter that removes every choice."
-
-
-def _offsets_are_ends(clues: Clues) -> str | None:
-    if clues.requirement.argument != "offs":
+def _logits_given_to_bce(clues: Clues) -> str | None:
+    if clues.stats.least > -_ROUNDING and clues.stats.most < 1 + _ROUNDING:
         return None
     return (
-        "Each offset is the end of a group. Count the rows of each group after any dropping or padding, and sum those."
+        "If these are logits, use BCEWithLogitsLoss (binary_cross_entropy_with_logits), which takes them as they are."
     )
 
 
-def _sparse_size_is_too_small(clues: Clues) -> str | None:
-    if not clues.all_too_large:
-        return "Sparse indices do not count from the end. Leave padding out." if clues.stats.most < 0 else None
-    return f"Make that dimension {clues.stats.most + 1} or more, or renumber the indices from 0."
+def _targets_are_on_another_scale(clues: Clues) -> str | None:
+    if clues.stats.few == [-1]:
+        return "If the labels are -1 and +1, map them to 0 and 1. If -1 means unlabelled, leave those positions out."
+    if clues.stats.few == [255]:
+        return "If this is a mask of 0 and 255, divide it by 255. If 255 means unlabelled, leave those positions out."
+    return None
 
 
-def _boxes_lack_an_image_column(clues: Clues) -> str:
-    return (
-        "The first column of a box is the index of its image in this batch, and the corners follow. "
-        "Or pass a list with one [boxes, 4] tensor for each image."
-    )
+def _logits_given_to_multinomial(clues: Clues) -> str | None:
+    return "If these are logits or log-probabilities, apply softmax first." if clues.stats.least < -_ROUNDING else None
 
 
-def _pivots_start_at_zero(clues: Clues) -> str:
-    if clues.stats.few == [0]:
-        return "Pivots from SciPy count from 0: add 1."
-    return "Pass the pivots that lu_factor returned with this matrix."
+def _pivots_start_at_zero(clues: Clues) -> str | None:
+    return "If they come from SciPy, which counts from 0, add 1." if clues.stats.few == [0] else None
 
 
-def _always(advice: str) -> Callable[[Clues], str]:
-    return lambda _: advice
+Hint = Callable[[Clues], Optional[str]]
 
-
-_LABEL_HINTS = (
-    _mask_holds_255,
-    _padding_is_not_ignored,
-    _mask_was_blended,
-    _labels_hold_an_added_token,
+_OF_LABELS: tuple[Hint, ...] = (
+    _was_nan,
+    _dataset_has_more_classes,
+    _mask_was_resized,
+    _label_is_255,
+    _label_is_minus_100,
+    _label_is_minus_1,
+    _token_is_past_the_vocabulary,
     _detector_counts_the_background,
     _labels_start_at_one,
-    _too_few_classes,
-    _stray_labels,
+    _label_is_rare,
+    _labels_go_beyond_the_classes,
 )
-_HINTS: dict[Kind, tuple[Callable[[Clues], str | None], ...]] = {
-    Kind.LABEL: _LABEL_HINTS,
-    Kind.FUSED_LABEL: _LABEL_HINTS,
-    Kind.CTC_LABEL: (_no_room_for_the_blank, _lengths_cover_padding, _too_few_classes),
-    Kind.CLASS: _LABEL_HINTS,
-    Kind.ANY_CLASS: (_padding_is_not_ignored,),
-    Kind.ID: (_labels_used_as_ids, _sequence_is_too_long, _vocabulary_outgrew_the_table, _table_is_too_small),
-    Kind.INDEX: (_sequence_is_too_long, _layer_kept_another_graph, _edge_past_the_last_node, _negative_index),
-    Kind.STATED_INDEX: (_padding_was_not_declared,),
+HINTS: dict[Kind, tuple[Hint, ...]] = {  # the first that fits is given
+    Kind.LABEL: _OF_LABELS,
+    Kind.FUSED_LABEL: _OF_LABELS,
+    Kind.CLASS: _OF_LABELS,
+    Kind.ANY_CLASS: (_was_nan, _label_is_minus_100, _label_is_minus_1),
+    Kind.CTC_LABEL: (_no_room_for_the_blank,),
+    Kind.ID: (_was_nan, _id_is_padding, _token_is_past_the_vocabulary, _sequence_is_too_long, _ids_go_beyond_the_table),
+    Kind.INDEX: (_was_nan, _sequence_is_too_long, _layer_kept_another_graph, _edge_past_the_last_node, _negative_index),
     Kind.PREDICTION: (_not_finite, _logits_given_to_bce),
-    Kind.PROBABILITY: (_not_finite, _probabilities_stored_as_bytes),
+    Kind.PROBABILITY: (_not_finite, _targets_are_on_another_scale),
     Kind.WEIGHT: (_not_finite, _logits_given_to_multinomial),
-    Kind.ROW_WEIGHT: (_row_is_masked_out,),
-    Kind.BAG_COUNT: (_always("Pass offsets=[0] for one bag, or leave the ids out too."),),
-    Kind.OFFSET: (_offsets_are_ends,),
-    Kind.ORDER: (_always("Offsets are running totals. If these are sizes, pass their cumsum."),),
-    Kind.ALIGNMENT: (_always("Pad each group with zeros to that multiple."),),
-    Kind.SPARSE_INDEX: (_sparse_size_is_too_small,),
-    Kind.BOX_IMAGE: (_boxes_lack_an_image_column,),
-    Kind.PIVOT: (_pivots_start_at_zero,),
-    Kind.BLOCK_PIVOT: (_always("Pass the pivots that ldl_factor returned with this matrix."),),
     Kind.NOT_NEGATIVE: (_not_finite,),
+    Kind.PIVOT: (_pivots_start_at_zero,),
 }
 
 
-def hint(finding: Finding, *, may_blame_strays: bool = True) -> str | None:
-    """The first cause that fits, most specific first."""
+def hint(finding: Finding) -> str | None:
     assert finding.stats is not None
-    clues = Clues(finding.requirement, finding.stats, finding.module, finding.layer, finding)
-    fitting = _HINTS.get(finding.requirement.kind, ())
-    if finding.requirement.kind is Kind.INDEX and finding.concerns_labels:
-        fitting = _LABEL_HINTS
-    return next(filter(None, (fits(clues) for fits in fitting if may_blame_strays or fits is not _stray_labels)), None)
-
-
-def _a_class_is_missing(clues: Clues, share: float) -> str | None:
-    """The bad labels continue the valid ones, and are about as common as a class is."""
-    stats = clues.stats
-    if not (clues.finding.concerns_labels and stats.least == clues.size):
-        return None
-    extra_classes = stats.most + 1 - clues.size
-    has_gaps = bool(stats.few) and 2 * len(stats.few) <= extra_classes
-    if has_gaps or share < min(_MOST_STRAYS, extra_classes / (stats.most + 1) / 4):
-        return None
-    if stats.few == [clues.size] and stats.least_valid > 0 and stats.valid >= 5 * clues.size:
-        return "No label is 0, so they may start at 1. Classes start at 0: subtract 1 from the labels."
-    special = _labels_hold_an_added_token(clues) or _detector_counts_the_background(clues)
-    return special or f"A class is missing: give the model {stats.most + 1} outputs or more."
-
-
-def hint_for_a_dataset(finding: Finding, bad_samples: int, samples: int) -> str | None:
-    """The finding's survey covers all the bad samples. Their share tells what one batch could not."""
-    assert finding.stats is not None
-    clues = Clues(finding.requirement, finding.stats, finding.module, finding.layer, finding)
-    share, usual = bad_samples / samples, hint(finding, may_blame_strays=False)
-    cause = _a_class_is_missing(clues, share)
-    if bad_samples >= _FEWEST_OF_A_CLASS and (cause or share >= _MOST_STRAYS):
-        cause = cause or usual or "Map or ignore these values."
-        return f"{share:.1%} of the samples are too many for strays. {cause}"
-    verdict = "are strays. Mend them, or drop them" if bad_samples > 1 else "is a stray. Mend it, or drop it"
-    strays = f"{bad_samples:,} of {samples:,} {verdict}."
-    is_a_mask = finding.concerns_labels and finding.size > 1 and (_mask_holds_255(clues) or _mask_was_blended(clues))
-    has_its_own_cause = is_a_mask or finding.concerns_positions or finding.stats.not_finite
-    return f"{strays} {usual}" if has_its_own_cause and usual else strays
+    is_a_label = finding.requirement.kind is Kind.INDEX and finding.concerns_labels
+    hints = _OF_LABELS if is_a_label else HINTS.get(finding.requirement.kind, ())
+    return next(filter(None, (fits(Clues(finding, finding.stats)) for fits in hints)), None)

@@ -21,6 +21,7 @@ class SampleInfo:
     samples: tuple[Any, ...] = ()
     facts: Sequence[tuple[str, str]] = ()  # the first names the samples, or else the batch
     load_again: Callable[[], SampleInfo | None] | None = None  # to learn more, once the error has ended the program
+    classes: Sequence[str] = ()  # the dataset's names for its labels
 
     def __reduce__(self) -> Any:
         return type(None), ()  # a pickled error has the words and the numbers without it
@@ -42,7 +43,6 @@ def own_notes(error: BaseException) -> list[str]:
 
 
 def has_said(error: BaseException, subject: str) -> bool:
-    """For a note on the program's state, which would read differently each time that it was written."""
     return any(subject in vars(link).get(_SUBJECTS, ()) for link in causes_of(error))
 
 
@@ -84,6 +84,12 @@ def chain_of(error: BaseException) -> Iterator[BaseException]:
         seen.add(id(link))
         yield link
         link = link.__context__ if link.__cause__ is None else link.__cause__
+
+
+def members_of(error: BaseException) -> list[Exception]:
+    """Of an exception group, Python's own or the backport's."""
+    is_a_group = any(kind.__name__ == "BaseExceptionGroup" for kind in type(error).__mro__)
+    return [member for member in (error.exceptions if is_a_group else ()) if isinstance(member, Exception)]  # type: ignore[attr-defined]
 
 
 def refusal_behind(error: BaseException | None) -> InvalidInputError | NonFiniteError | None:

@@ -16,7 +16,7 @@ class Mismatches(Feature):
             return None
         from . import note
 
-        return None if notes.has_said(error, note.HEADLINE) else note.about(failure, error)
+        return note.about(failure, error)
 
 
 feature = Mismatches()

@@ -10,11 +10,11 @@ from ..introspect import failed_call, modules, operands
 from ..introspect.failed_call import FailedCall
 from ..introspect.model_tree import ModelTree
 from ..introspect.operands import Operand
-from ..messages import notes
 from ..messages.text import compose, summary, whereabouts
 from ..runtime import internals, stack
 from ..runtime.call_sites import is_module
-from .kinds import kinds_of
+from . import origins
+from .kinds import Mismatch, kinds_of
 from .unregistered import Unregistered, left_behind, unregistered_in
 
 HEADLINE = "these tensors were at that line"
@@ -28,15 +28,23 @@ def about(failure: BaseException, error: BaseException) -> str | None:
     with failed_call.examining(failure, error) as call:
         if not call.is_raised_by_torch or not call.programs_places or _is_beyond_the_line(call):
             return None
-        place = call.programs_places[0]
+        place, kinds, tree = call.programs_places[0], kinds_of(failure), modules.models_in(call.frames)
+        if (
+            call.stepping is not None
+            and Mismatch.SHAPE not in kinds
+            and (state := origins.of_the_optimizers_state(call, tree))
+        ):
+            return state
         within_torch = _within_torch(call)
-        shown = operands.distinct([*operands.on_the_line(place)[:_MOST_TENSORS], *within_torch])
+        shown = operands.distinct([*call.as_they_were(operands.on_the_line(place))[:_MOST_TENSORS], *within_torch])
         if not shown or any(internals.tensors.is_fake(operand.tensor) for operand in shown):
             return None
-        tree = modules.models_in(call.frames)
         unregistered = unregistered_in(tree)
-        involved = within_torch if call.layer is not None else [*operands.of_operation(place), *within_torch]
-        notes.mark_as_said(error, HEADLINE)
+        on_the_line = [] if call.layer is not None else call.as_they_were(operands.of_operation(place))
+        involved = [*on_the_line, *within_torch]
+        causes = list(dict.fromkeys(left_behind(unregistered, involved, kinds, tree)))
+        if not causes and Mismatch.DEVICE in kinds:
+            causes = origins.left_on_the_cpu(failure, call, involved, tree)
         width = max(len(operand.name) for operand in shown)
         return compose(
             HEADLINE,
@@ -44,7 +52,8 @@ def about(failure: BaseException, error: BaseException) -> str | None:
             *(f"{name:<{width}}  {summary(tensor)}" for name, tensor, _ in _weights_beside(call, shown)),
             [("module", _module_in_words(call.modules, tree, unregistered))] if call.modules else None,
             whereabouts(place.site for place in call.programs_places),
-            *dict.fromkeys(left_behind(unregistered, involved, kinds_of(failure), tree)),
+            *causes,
+            origins.of_a_view(involved, tree) if Mismatch.SHAPE in kinds else None,
         )
 
 
@@ -56,16 +65,12 @@ def _is_beyond_the_line(call: FailedCall) -> bool:
 
 
 def _within_torch(call: FailedCall) -> list[Operand]:
-    """What torch's layer was given, with its weights, or else what is on the line of torch's that failed."""
-    if call.layer is not None:
-        given = [*call.operands, *_own_tensors(call.layer)]
-        return [operand._replace(name=f"{call.op}'s {operand.name}") for operand in given]
-    innermost = call.innermost_line
-    if not stack.is_torchs(innermost.site.file):
+    """What torch's layer or function was given, and the layer's weights. Its own variables mean nothing to the user."""
+    is_in_a_function = any(frame.f_code.co_filename == stack.FUNCTIONAL for frame in call.torchs_frames)
+    if call.layer is None and not is_in_a_function:
         return []
-    given = call.operands if innermost.site.file == stack.FUNCTIONAL else operands.of_operation(innermost)
-    function = call.op if innermost.site.file == stack.FUNCTIONAL else innermost.frame.f_code.co_name
-    return [operand._replace(name=f"{function}'s {operand.name}") for operand in given]
+    given = [*call.operands, *([] if call.layer is None else _own_tensors(call.layer))]
+    return [operand._replace(name=f"{call.op}'s {operand.name}") for operand in given]
 
 
 def _own_tensors(module: Module) -> list[Operand]:

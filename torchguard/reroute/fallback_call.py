@@ -158,7 +158,7 @@ def _reason_for(bug: KnownBug, fallback: Fallback | None) -> messages.FallbackRe
         ways.append("use torch.no_grad() if it needs no gradient")
     if bug.fixed != NEVER:
         ways.append(f"upgrade to torch {dotted(bug.fixed)} or later")
-    facts = [("limit", f"{bug.call}: {bug.condition}"), ("report", bug.link)]
+    facts = [("bug", f"{bug.call}: {bug.condition}"), ("report", bug.link)]
     where = f"on torch {torch.__version__}" if bug.is_certain else "as far as is known"
     how = "at this size" if bug.at > 1 else "for this input"
     return messages.FallbackReason(

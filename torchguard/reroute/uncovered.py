@@ -66,7 +66,7 @@ UNCOVERED = (
     ),
     Uncovered(
         "bincount of a value of 2^31 or more", "The kernel goes out of bounds.", "Count on the CPU.",
-        "Seeing it coming would add a wait to every bincount.", pytorch_issue(189685), fixed=(2, 15),
+        "Seeing it coming would add a sync to every bincount.", pytorch_issue(189685), fixed=(2, 15),
     ),
     Uncovered(
         "A float32 matmul of more than 524,288 rows, on gfx1201", "The values are wrong.", "Split the rows.",

@@ -22,12 +22,12 @@ def assert_async(input: Tensor, assert_msg: str = "") -> Iterator[Condition]:
 @explicit_rule("check_indices", "Tensor values, SymInt size, SymInt? ignore, str name", "values")
 def check_indices(values: Tensor, size: int, ignore: int | None, name: str) -> Iterator[Condition]:
     """`torchguard.check_indices`: each value equals `ignore` or lies in [0, size)."""
+    call, given = as_check_indices(values, size, ignore, name), None
     if not values.dtype.is_signed and values.element_size() > 1:
-        values = values.long()  # torch has few kernels for these
+        given, values = values, values.long()  # torch has few kernels for these
         ignore = None if ignore is not None and ignore < 0 else ignore  # which a huge value would now equal
-    call = as_check_indices(values, size, ignore, name)
     high = min(size, 2**63) - 1 if isinstance(size, int) else size - 1
-    yield Condition(Kind.STATED_INDEX, name, values, low=0, high=high, ignore=ignore, shown_by=call)
+    yield Condition(Kind.STATED_INDEX, name, values, low=0, high=high, ignore=ignore, derived_from=given, shown_by=call)
 
 
 def as_check_indices(values: Tensor, size: int, ignore: int | None, name: str) -> Invocation:

@@ -139,7 +139,7 @@ def _lu_pivots(LU: Tensor, pivots: Tensor) -> Iterator[Condition]:
         yield Condition(Kind.PIVOT, "pivots", pivots, low=1, high=LU.size(-2), subject=LU)
 
 
-@value_rule("pivots", "lu_unpack lu_unpack.out", "pivots", keeps_its_wait=True, calls="scatter")
+@value_rule("pivots", "lu_unpack lu_unpack.out", "pivots", always_syncs=True, calls="scatter")
 def lu_unpack(
     LU: Tensor, pivots: Tensor, data: bool = True, unpack_pivots: bool = True, **out: Any
 ) -> Iterator[Condition]:
@@ -172,7 +172,7 @@ class large_lu_solve(_System):
     "pivots",
     "linalg_lu_solve linalg_lu_solve.out",
     "pivots",
-    keeps_its_wait=True,
+    always_syncs=True,
     calls="gather scatter solve",
     behind=large_lu_solve,
 )
@@ -181,7 +181,7 @@ def lu_solve(LU: Tensor, pivots: Tensor, B: Tensor, **options: Any) -> Iterator[
         yield from _lu_pivots(LU, pivots)
 
 
-@value_rule("pivots", "linalg_ldl_solve linalg_ldl_solve.out", "pivots", keeps_its_wait=True)
+@value_rule("pivots", "linalg_ldl_solve linalg_ldl_solve.out", "pivots", always_syncs=True)
 def ldl_solve(LD: Tensor, pivots: Tensor, B: Tensor, **options: Any) -> Iterator[Condition]:
     """`ldl_solve`: each pivot lies in [1, rows] or [-rows, -1]."""
     if _is_square(LD) and pivots.shape == LD.shape[:-1] and not pivots.is_floating_point() and B.numel():

@@ -117,7 +117,7 @@ def multi_margin_loss(input: Tensor, target: Tensor, *_: Any, **out: Any) -> Ite
     "multilabel_margin_loss_forward multilabel_margin_loss_forward.output",
     "target",
     cpu_checks=True,
-    keeps_its_wait=True,
+    always_syncs=True,
 )
 def multilabel_margin_loss(input: Tensor, target: Tensor, *_: Any, **out: Any) -> Iterator[Condition]:
     """`multilabel_margin_loss`: in each row, the targets before the first negative one are below the class count.
@@ -128,9 +128,7 @@ def multilabel_margin_loss(input: Tensor, target: Tensor, *_: Any, **out: Any) -
         yield Condition(Kind.LABEL, "target", target, low=-1, high=classes - 1, marked=read, subject=input)
 
 
-@value_rule(
-    "ctc_loss", "_ctc_loss _cudnn_ctc_loss _cudnn_ctc_loss.Tensor", "targets target_lengths", keeps_its_wait=True
-)
+@value_rule("ctc_loss", "_ctc_loss _cudnn_ctc_loss _cudnn_ctc_loss.Tensor", "targets target_lengths", always_syncs=True)
 def ctc_loss(
     log_probs: Tensor,
     targets: Tensor,

@@ -134,7 +134,7 @@ class grid_sample(Sizes):
     "roi",
     "torchvision::roi_align torchvision::roi_pool torchvision::ps_roi_align torchvision::ps_roi_pool",
     "boxes",
-    keeps_its_wait=True,
+    always_syncs=True,
     waits_for_import="torchvision.ops",  # not the package, which may be what is importing torch
 )
 def roi(input: Tensor, boxes: Tensor, *_: Any) -> Iterator[Condition]:

@@ -44,7 +44,7 @@ def poisson(input: Tensor, *_: Any, **out: Any) -> Iterator[Condition]:
     "normal",
     "normal.Tensor_Tensor normal.Tensor_Tensor_out normal.float_Tensor normal.float_Tensor_out",
     "std",
-    keeps_its_wait=True,
+    always_syncs=True,
 )
 def normal(mean: Tensor | float, std: Tensor, **options: Any) -> Iterator[Condition]:
     """`normal` with a tensor `std`: each is 0 or more. NaN is not."""

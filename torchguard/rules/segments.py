@@ -18,7 +18,7 @@ def offsets_conditions(
     yield Condition(Kind.ORDER, name, offsets, marked=decreases_in(offsets, first_is_zero))
 
 
-@value_rule("segment_reduce", "segment_reduce segment_reduce.out", "lengths offsets", keeps_its_wait=True)
+@value_rule("segment_reduce", "segment_reduce segment_reduce.out", "lengths offsets", always_syncs=True)
 def segment_reduce(
     data: Tensor, reduce: str, *, lengths: Tensor | None = None, offsets: Tensor | None = None, axis: int = 0, **_: Any
 ) -> Iterator[Condition]:

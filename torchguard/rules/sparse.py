@@ -13,7 +13,7 @@ from ..messages.kinds import Kind
 from .segments import offsets_conditions
 
 
-@value_rule("sparse", "", "indices", keeps_its_wait=True)
+@value_rule("sparse", "", "indices", always_syncs=True)
 def coo(indices: Tensor, values: Tensor, size: Sequence[int], **_: Any) -> Iterator[Condition]:
     """`sparse_coo_tensor`: each index lies within its dimension."""
     if indices.dim() == 2 and len(indices) <= len(size):
@@ -23,7 +23,7 @@ def coo(indices: Tensor, values: Tensor, size: Sequence[int], **_: Any) -> Itera
             yield condition._replace(marked=condition.is_bad(indices) & (dims == dim))
 
 
-@value_rule("sparse", "", "compressed plain", keeps_its_wait=True)
+@value_rule("sparse", "", "compressed plain", always_syncs=True)
 def compressed(
     compressed: Tensor, plain: Tensor, values: Tensor, size: Sequence[int], *, layout: torch.layout, **_: Any
 ) -> Iterator[Condition]:

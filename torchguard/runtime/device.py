@@ -20,7 +20,7 @@ _DEVICE_ERROR = (
     r"|Triton Error \[(CUDA|HIP)\]|(CU|HIP)(BLAS|SOLVER|SPARSE)_STATUS_|^MAGMA|failed to synchronize"
     r"|: cudaError[A-Z]\w+: "
 )
-_OUT_OF_MEMORY = r"out of memory|ALLOC_FAILED|cudaErrorMemoryAllocation"
+_OUT_OF_MEMORY = r"out of memory|ALLOC(ATION)?_FAILED|cudaErrorMemoryAllocation|NVML_SUCCESS == r INTERNAL ASSERT"
 
 
 def is_out_of_memory(error: BaseException) -> bool:

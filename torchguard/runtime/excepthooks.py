@@ -1,4 +1,4 @@
-"""The ways in which a program ends: an uncaught error in any thread or in IPython, an abort, and the exit."""
+"""The ways in which an error is shown or a program ends: a traceback, an uncaught error, an abort, and the exit."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import atexit
 import itertools
 import sys
 import threading
+import traceback
 import types
 from typing import Any, Callable, Iterator, Protocol
 
@@ -21,6 +22,9 @@ _OUTERMOST_CODE = ("<module>", "_run_module_as_main")
 
 class Listener(Protocol):
     def before_cleanup(self, error: BaseException) -> None: ...
+
+    def before_formatting(self, error: BaseException) -> list[str]:
+        """The program is about to show an error itself, and may go on. It returns the notes that are ours."""
 
     def before_traceback(self, error: BaseException, has_ended: bool) -> None:
         """`has_ended`: it has ended the main thread, or a cell or a line at the prompt."""
@@ -46,6 +50,7 @@ class ExceptHooks:
         if not self._patches:
             is_first, self._listener = self._listener is None, listener
             self.renew()
+            self._patches.wrap(traceback.TracebackException, "__init__", self._on_formatting)
             for module in _STRATEGIES if is_first else ():
                 wrapt.register_post_import_hook(lambda _: self.renew() if self._patches else None, module)
 
@@ -92,6 +97,17 @@ class ExceptHooks:
         if self._listener is not None and (error := sys.exc_info()[1]) is not None:
             self._listener.before_cleanup(error)
         return teardown(*args, **kwargs)
+
+    def _on_formatting(self, initialize: Callable[..., None], summary: Any, args: Any, kwargs: Any) -> None:
+        """logging, pytest, Hydra and torch's launchers all come here. `_seen` is given for the links of a chain."""
+        error = args[1] if args[1:] else kwargs.get("exc_value")
+        is_new = kwargs.get("_seen") is None and getattr(self._thread, "is_reported", True)
+        if self._listener is None or not isinstance(error, Exception) or not is_new:
+            return initialize(*args, **kwargs)
+        own_notes = self._listener.before_formatting(error)
+        initialize(*args, **kwargs)
+        if own_notes and not hasattr(summary, "__notes__"):  # before Python 3.11
+            summary._str = "\n".join([summary._str, *own_notes])
 
     def _on_main_thread(self, hook: Callable[..., Any], instance: Any, args: Any, kwargs: Any) -> Any:
         error = args[1] if len(args) == 3 else None

@@ -2,7 +2,7 @@
 
 While all is well, `batches` keeps the last few. At a failure, `in_use` and `fields` find the field that the tensor came
 from, and `blame` reads the sample off its row. If the error ends the program, `search` goes on with the `experiments`,
-for which `reloading` loads samples again.
+for which `reloading` loads samples again. `other_errors` names the batch behind an error that is not the guard's.
 """
 
 from __future__ import annotations
@@ -18,7 +18,9 @@ import torch
 from torch.utils.data import DataLoader
 
 from .. import failures
+from ..errors import GuardError
 from ..features import Feature
+from ..introspect.source import Place
 from ..messages import notes
 from ..messages.finding import Finding
 from ..messages.notes import SampleInfo
@@ -35,6 +37,8 @@ from .passes import is_unwatched, pass_listener
 from .postponed import Postponements, note_for
 
 if TYPE_CHECKING:
+    from ..introspect.failed_call import FailedCall
+    from .blame import Blame
     from .failing_tensor import FailingTensor
     from .outsized import Outsized
     from .reloading import Loads
@@ -77,6 +81,24 @@ class Samples(Feature):
         earlier = finding.sample_info or SampleInfo()
         finding.sample_info = dataclasses.replace(info, load_again=earlier.load_again or info.load_again)
         finding.facts += info.facts
+        finding.classes = info.classes
+
+    def explain_error(self, error: BaseException) -> str | None:
+        batches = self._memory.batches()
+        if (
+            is_unwatched.get()
+            or not batches
+            or device.is_capturing()
+            or any(map(_has_its_own_note, notes.causes_of(error)))
+        ):
+            return None
+        from ..introspect import failed_call
+        from . import other_errors
+
+        *_, failure = notes.causes_of(error)
+        with device.waits_allowed(), failed_call.examining(failure, error) as call:
+            is_loading = internals.loaders.fetch_in(call.frames) or internals.loaders.iterator_in(call.frames)
+            return None if is_loading else other_errors.about(error, call, batches, self.postponed)
 
     def explain_ending(self, error: BaseException) -> str | None:
         """A note for an error that has ended the program or the cell. Only this loads samples again."""
@@ -112,9 +134,11 @@ class Samples(Feature):
         from . import blame, in_use, naming
 
         with internals.modes.unobserved():
-            used = in_use.Variables(batches, frames or stack.frames()).batches_in_use()
-        if not used and batches[-1].loader_pass.iterator() is None:
-            return []  # that loop has ended
+            frames = frames or list(stack.frames())
+            used = in_use.Variables(batches, frames).batches_in_use()
+            used = in_use.still_in_use(used, batches, map(Place.of, frames))
+        if not used and batches[-1].loader_pass.may_have_ended:
+            return []
         found = blame.only_the_batch(batches, used)._replace(doubt=blame.Doubt.NO_INDICES)
         if passes_since and (earlier := naming.one_earlier_batch(found, batches, passes_since)):
             return earlier
@@ -130,15 +154,18 @@ class Samples(Feature):
         is_known = used and all(batch.is_complete for batch in used)
         return [field for batch in used for field in batch.fields] if is_known else None
 
-    def outsized_batch(self, frames: Sequence[FrameType]) -> Outsized | None:
-        """If the batch in use is much larger than those before it."""
+    def outsized_batch(self, call: FailedCall) -> Outsized | None:
+        """If the batch in use is much larger than the others."""
         batches = self._memory.batches()
         if is_unwatched.get() or not batches or device.is_capturing():
             return None
         from . import blame, in_use, outsized
 
-        used = in_use.Variables(batches, frames).batches_in_use()
-        found = outsized.among(used[-1], batches) if blame.only_the_batch(batches, used).is_sure_of_batch else None
+        variables = in_use.Variables(batches, call.unchanged_frames)
+        used = in_use.still_in_use(variables.batches_in_use(), batches, call.places)
+        if not blame.only_the_batch(batches, used).is_sure_of_batch:
+            return None
+        found = outsized.among(used[-1], variables.with_masks(used[-1]), batches)
         if found is None or (load := found.load_again) is None:
             return found
         later = self.postponed.for_batches(
@@ -173,22 +200,34 @@ class Samples(Feature):
         is_live = bool(frames)  # otherwise the device may be lost, and cannot be asked
         variables = in_use.Variables(batches, () if is_live and device.is_capturing() else frames)
         used = variables.batches_in_use()
-        if failing is None:
-            return naming.in_words(blame.only_the_batch(batches, used))
-        sample_search = SampleSearch(failing, batches, used, is_live)
-        found = sample_search.at_once(variables.fields_of)
-        if found.batch is not None:
+        sample_search = None if failing is None else SampleSearch(failing, batches, used, is_live)
+        found = sample_search.at_once(variables.fields_of) if sample_search else blame.only_the_batch(batches, used)
+        is_left_over = self._is_left_over(found, used, frames)
+        if found.batch is not None and not is_left_over:
             found.batch.loader_pass.refused.add(found.batch.number)
-        info = naming.in_words(found)
-        if found.culprits or found.doubt is blame.Doubt.PADDING:
+        info = SampleInfo() if is_left_over else naming.in_words(found)
+        if failing is None or sample_search is None or found.culprits or found.doubt is blame.Doubt.PADDING:
             return info
         again = SampleSearch(failing.copied(), batches, used, is_live)
 
         def load_again(loads: Loads, facts_of: Callable[[Batch], LoaderFacts | None]) -> SampleInfo | None:
             proven = again.by_loading(loads, facts_of)
-            return proven and naming.in_words(proven, facts_of(proven.batch) if proven.batch else None)
+            if proven is None or (is_left_over and not proven.culprits):
+                return None
+            return naming.in_words(proven, facts_of(proven.batch) if proven.batch else None)
 
         return dataclasses.replace(info, load_again=self.postponed.for_batches(sample_search.suspects, load_again))
+
+    def _is_left_over(self, found: Blame, used: list[Batch], frames: Sequence[FrameType]) -> bool:
+        """Whether its loop has finished, and nothing ties it to the failure."""
+        from . import in_use
+
+        if found.culprits or found.match is not None or found.batch is None:
+            return False
+        if not frames:  # the error may since have left the loop
+            return found.batch.loader_pass.is_exhausted
+        at_work = in_use.still_in_use(used, self._memory.batches(), map(Place.of, frames))
+        return found.batch.loader_pass.may_have_ended and found.batch not in at_work
 
     def _wrap_loaders(self) -> None:
         loaders, never_compiled = internals.loaders, internals.dynamo.never_compiled
@@ -224,12 +263,20 @@ class Samples(Feature):
         awaited = internals.loaders.number_awaited(iterator)
         try:
             data = get_next()
-        except Exception as error:
-            if not isinstance(error, StopIteration):  # a batch that cannot be collated is explained at the end
-                failures.listen_for_exit()
+        except StopIteration:
+            attempt(lambda: self._memory.end_pass(iterator), _TASK)
+            raise
+        except Exception:
+            failures.listen_for_exit()  # a batch that cannot be collated is explained at the end
             raise
         attempt(lambda: self._memory.remember_batch(iterator, data, awaited), _TASK)
         return data
+
+
+def _has_its_own_note(error: BaseException) -> bool:
+    """Or is a GPU's, which may belong to an earlier batch."""
+    is_the_gpus = device.is_kernel_failure(error) or device.is_out_of_memory(error)
+    return isinstance(error, GuardError) or is_the_gpus or notes.sample_info(error) is not None
 
 
 feature = Samples()

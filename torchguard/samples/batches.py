@@ -63,6 +63,11 @@ class Batch:
     loader_pass: Pass
     copied_bytes: int
 
+    @property
+    def count(self) -> int:
+        """Of its samples, or 0 if that is not known."""
+        return len(self.indices) if isinstance(self.indices, tuple) else 0
+
 
 class BatchMemory:
     def __init__(self) -> None:
@@ -88,8 +93,11 @@ class BatchMemory:
         if loader_pass.delivered:  # persistent workers keep their iterator, which has drawn the first indices already
             loader_pass = self._passes[id(iterator)] = copy.copy(loader_pass)
             loader_pass.delivered, loader_pass.refused = 0, set()
-        loader_pass.loader = weakref.ref(loader)
+        loader_pass.loader, loader_pass.is_exhausted = weakref.ref(loader), False
         return loader_pass
+
+    def end_pass(self, iterator: Any) -> None:
+        self.pass_of(iterator).is_exhausted = True
 
     def remember_indices(self, iterator: Any, indices: Any) -> None:
         loader_pass = self.pass_of(iterator)

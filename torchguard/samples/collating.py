@@ -33,6 +33,7 @@ _COMPANIONS = 2  # the sound samples beside which a suspect is tried
 _OTHERS = 16  # samples from all over the dataset, which show what is usual in it
 _USUAL = 0.75  # of the samples
 _MISSING = "is missing"
+_NONE = "is None (a missing value)"
 _UNEQUAL_SIZES = re.compile(r"equal size|Sizes of tensors must|not resizable|sequence of length|inhomogeneous shape")
 
 Form = Dict[Path, str]  # for each part of a sample, in words that follow its name
@@ -123,6 +124,8 @@ class _OddSampleSearch:
         shown = sorted(first_of_each.items(), key=lambda pair: pair[1])[:_MOST_SAMPLES]
         fact = f"{_part(path)} {listing([f'{form} in {self._name(at)}' for form, at in shown])}"
         advice = "Make them alike: resize or pad them in the dataset, or in a collate_fn."
+        if {_NONE, _MISSING} & set(first_of_each):
+            advice = "Fill in the missing values, or leave that field out if the step does not use it."
         return CollateNote(compose(HEADLINE, [("samples", f"differ: {fact}")], self._about_the_dataset(), advice))
 
     def _number(self, at: int) -> Any:
@@ -168,7 +171,7 @@ def _form_of(sample: Any, with_dtypes: bool) -> Form:
             form[path] = f"has {len(value):,} {'item' if len(value) == 1 else 'items'}"
         else:
             kind = "number" if isinstance(value, numbers.Number) else type(value).__name__
-            form[path] = "is None" if value is None else f"is a {kind}"
+            form[path] = _NONE if value is None else f"is a {kind}"
     return form
 
 

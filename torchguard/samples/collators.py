@@ -57,13 +57,9 @@ def keeps_the_order(dataset: Any) -> bool:
     if is_a(dataset, Subset) and method is getattr(Subset, "__getitems__", None):
         return keeps_the_order(inspect.getattr_static(dataset, "dataset", None))
     if method is not None:
-        return is_a_table(dataset) and not internals.loaders.has_a_transform(dataset)
+        return internals.tables.is_a_table(dataset) and not internals.tables.has_a_transform(dataset)
     lookup = inspect.getattr_static(type(dataset), "__getattr__", None)  # which might supply that method
     return lookup is None or _definition_of(lookup)[0].startswith(("torch.", "torch_geometric."))
-
-
-def is_a_table(dataset: Any) -> bool:
-    return _definition_of(dataset) == ("datasets.arrow_dataset", "Dataset")
 
 
 def filled_in(collator: Collator, name: Any, values: Tensor, beside: dict[Any, Tensor]) -> Tensor | None:

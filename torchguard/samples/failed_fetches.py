@@ -49,9 +49,13 @@ def _note_the_place(error: Exception, fetcher: Any) -> None:
     elif not isinstance(fetcher, internals.loaders.FETCHER):
         vars(error)[_FROM_A_STREAM] = True
     else:
-        for index in map(plain_copy, being_loaded([frame for frame, _ in steps], fetcher.dataset)):
+        from . import naming, records
+
+        frames = [frame for frame, _ in steps]
+        for index in map(plain_copy, being_loaded(frames, fetcher.dataset)):
             if index is not None:
-                sample = f"dataset[{shown(index)}]"
+                remarks = naming.remarks_on(fetcher.dataset, index, None, records.files_in_use(frames))
+                sample = f"dataset[{shown(index)}]" + f" ({', '.join(remarks)})" * bool(remarks)
                 notes.add_note(error, f"{notes.PREFIX}this happened in {sample}, while it was being loaded.")
                 notes.attach(error, SampleInfo((index,), [("sample", sample)]))
 

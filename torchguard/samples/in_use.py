@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import collections
 from types import FrameType
-from typing import Any, Iterable, NamedTuple, Sequence
+from typing import Any, Callable, Iterable, NamedTuple, Sequence
 
 from torch import Tensor
 
-from ..introspect import objects
+from ..introspect import objects, source
+from ..introspect.source import Place
 from ..runtime.tensors import holds_its_data
 from .batches import FIRST_BYTES, LARGEST_COPY, Batch, Field, bytes_in, bytes_of, is_tagged, is_unchanged
+from .failing_tensor import name_of
 from .passes import Pass
 
 _LARGEST_SPAN = 8 * LARGEST_COPY
@@ -22,6 +24,7 @@ class _Variable(NamedTuple):
     distance: int  # from the failure: frames count for more than containers
     tensor: Tensor
     values: Tensor | None  # on the host, if it is small
+    name: str | None
 
 
 class _Presence(NamedTuple):
@@ -35,24 +38,38 @@ class _Presence(NamedTuple):
 class Variables:
     """The tensors in the frames that may be fields of these batches. They are the program's, so keep this briefly."""
 
-    def __init__(self, batches: Sequence[Batch], frames: Iterable[FrameType]) -> None:
+    def __init__(
+        self,
+        batches: Sequence[Batch],
+        frames: Iterable[FrameType],
+        starts: Callable[[FrameType], list[objects.Found]] = objects.variables_in,
+    ) -> None:
         self._batches = batches
         self._by_kind: dict[Any, dict[Any, list[_Variable]]] = {}  # by shape and dtype, then by bytes or by address
         room = {(field.shape, field.dtype): _MOST_OF_A_KIND for batch in batches for field in batch.fields}
         seen = set()
-        for depth, found in enumerate(objects.reach(frames, _may_hold_a_batch)):
-            for _, tensor, _, within in found:
+        for depth, found in enumerate(objects.reach(frames, _may_hold_a_batch, starts)):
+            for path, tensor, _, within in found:
                 if type(tensor) is Tensor and id(tensor) not in seen and not getattr(tensor, "is_nested", False):
                     seen.add(id(tensor))
                     if room.get(kind := (tensor.shape, tensor.dtype)) and holds_its_data(tensor):
                         room[kind] -= 1
-                        self._add(kind, tensor, 10 * depth + within)
+                        self._add(kind, tensor, 10 * depth + within, name_of(path))
 
-    def _add(self, kind: Any, tensor: Tensor, distance: int) -> None:
+    def _add(self, kind: Any, tensor: Tensor, distance: int, name: str | None) -> None:
         values = _on_host(tensor.detach()) if bytes_in(tensor) <= LARGEST_COPY else None
-        keys = [] if values is None else [bytes_of(values, FIRST_BYTES)]
-        for key in [*keys, tensor.data_ptr()] if is_tagged(tensor) else keys:
-            self._by_kind.setdefault(kind, {}).setdefault(key, []).append(_Variable(distance, tensor, values))
+        keys: list[Any] = [] if values is None else [bytes_of(values, FIRST_BYTES)]
+        if is_tagged(tensor):
+            keys.append(tensor.data_ptr())
+        elif values is None and tensor.is_cuda:
+            keys += self._addresses_if_one_batch_has(kind)
+        for key in keys:
+            self._by_kind.setdefault(kind, {}).setdefault(key, []).append(_Variable(distance, tensor, values, name))
+
+    def _addresses_if_one_batch_has(self, kind: Any) -> list[int]:
+        """Of a large field that has been moved to the GPU, only the shape and the dtype are left to go by."""
+        alike = [[each.address for each in batch.fields if (each.shape, each.dtype) == kind] for batch in self._batches]
+        return max(alike, key=len) if len(alike) > 1 and sum(map(bool, alike)) == 1 else []
 
     def batches_in_use(self) -> list[Batch]:
         """Of each pass, those that the variables hold most of, and nearest. The likeliest comes last."""
@@ -87,9 +104,19 @@ class Variables:
         """Also with the values of those that were too large to copy, where the program has left them as they came."""
         holders = ((field, self._holder_of(field) if field.values is None else None) for field in batch.fields)
         return [
-            field._replace(values=holder.tensor.detach()) if holder and is_unchanged(field, holder.tensor) else field
+            field._replace(values=holder.tensor.detach()) if holder and _is_the_original(field, holder) else field
             for field, holder in holders
         ]
+
+    def with_masks(self, batch: Batch) -> list[Field]:
+        """Also with the values of an attention mask that was too large to copy."""
+        fields = self.fields_of(batch)
+        for at, field in enumerate(fields):
+            if field.values is None and name_of(field.path) == "attention_mask":
+                alike = self._by_kind.get((field.shape, field.dtype), {}).get(field.address, ())
+                mask = next((each.tensor for each in alike if each.name == "attention_mask"), None)
+                fields[at] = field._replace(values=None if mask is None else _on_host(mask))
+        return fields
 
     def _holder_of(self, field: Field) -> _Variable | None:
         """The nearest."""
@@ -100,6 +127,24 @@ class Variables:
             if ours is None or (variable.values is not None and bytes_of(ours) == bytes_of(variable.values)):
                 return variable
         return None
+
+
+def still_in_use(used: Sequence[Batch], batches: Sequence[Batch], places: Iterable[Place]) -> list[Batch]:
+    """A loop that has finished leaves its last batch in its variables. That counts only if the code is using it."""
+    if not any(batch.loader_pass.may_have_ended for batch in used):
+        return list(used)
+    by_frame = {place.frame: place for place in places}
+
+    def at_work(frame: FrameType) -> list[objects.Found]:
+        names = source.names_at_work(by_frame[frame])
+        return [found for found in objects.variables_in(frame) if found.path[0] in names]
+
+    near = Variables(batches, by_frame, at_work).batches_in_use()
+    return [*(batch for batch in used if not batch.loader_pass.may_have_ended and batch not in near), *near]
+
+
+def _is_the_original(field: Field, holder: _Variable) -> bool:
+    return holder.tensor.data_ptr() == field.address and is_unchanged(field, holder.tensor)
 
 
 def _may_hold_a_batch(found: objects.Found) -> bool:

@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-import bisect
 import inspect
 from types import WrapperDescriptorType
 from typing import Any, Sequence
-
-from torch.utils.data import ConcatDataset
 
 from ..introspect.objects import attribute, literal, spelled
 from ..messages.notes import SampleInfo
 from ..messages.text import Fact, listing, shown, without_secrets
 from ..runtime.internals.loaders import LoaderFacts
+from ..runtime.internals.tables import is_a_table
 from ..runtime.tensors import unravel
 from ..state.internal_errors import unless_it_fails
+from . import records
 from .batches import Batch
 from .blame import Blame, Culprit, name_of_row, samples_of
-from .collators import is_a_table
 from .fields import FieldMatch
 from .indices import below_subsets, underlying
 
 _MOST_SAMPLES = 3
 _MOST_INDICES = 64
+_FEWEST_IN_A_RUN = 8
 _LONGEST_NAME = 200
 _STORED_LENGTHS = tuple(f"{kind}.__len__" for kind in ("Tensor", "TensorDataset", "ConcatDataset", "DatasetFolder"))
 
@@ -41,16 +40,16 @@ def in_words(blame: Blame, facts: LoaderFacts | None = None, indices: Any = None
     if blame.culprits and indices is not None:
         named = [_spelled(dataset, culprit) for culprit in blame.culprits[:_MOST_SAMPLES]]
         samples = tuple(dict.fromkeys(underlying(dataset, culprit.index) for culprit in blame.culprits))
-        return SampleInfo(
-            samples, [("sample", f"{listing(named, total=len(blame.culprits))}, in {where}"), *about_dataset]
-        )
+        about_samples = ("sample", f"{listing(named, total=len(blame.culprits))}, in {where}")
+        return SampleInfo(samples, [about_samples, *about_dataset], classes=records.classes_of(dataset))
     if indices is None and batch is not None and blame.match is not None:
         return SampleInfo(facts=[("batch", _place_in(batch, blame.match, where)), *about_dataset])
     if not blame.is_sure_of_batch:
         where = f"perhaps {where}, which a trainer may have fetched ahead"
     if indices is not None:
         where += f", with {all_of(dataset, indices)}"
-    return SampleInfo(facts=[("batch", f"{where}. {blame.doubt.value}".strip()), *about_dataset])
+    about_batch = ("batch", f"{where}. {blame.doubt.value}".strip())
+    return SampleInfo(facts=[about_batch, *about_dataset], classes=records.classes_of(dataset))
 
 
 def one_earlier_batch(blame: Blame, batches: Sequence[Batch], count: int) -> list[Fact]:
@@ -105,7 +104,7 @@ def _spelled(dataset: Any, culprit: Culprit) -> str:
     index, observation = underlying(dataset, culprit.index), culprit.observation
     within = f"{spelled(observation.path)}{list(observation.position) or ''}"
     remarks = [f"length {observation.length:,}"] if observation.length else []
-    remarks += name_in_words(observation.name or file_of(below_subsets(dataset), index))
+    remarks += remarks_on(dataset, index, observation.name)
     remarks += [f"at batch{within}"] if observation.in_batch else []
     place = f"dataset[{shown(index)}]{'' if observation.in_batch else within}"
     return f"{place} ({', '.join(remarks)})" if remarks else place
@@ -113,29 +112,31 @@ def _spelled(dataset: Any, culprit: Culprit) -> str:
 
 def with_name(facts: LoaderFacts, number: Any, name: tuple[str, Any] | None) -> str:
     """`number` is an index in the dataset below any Subsets, or a position in an iterable one."""
-    remarks = name_in_words(name or file_of(below_subsets(facts.dataset), number))
+    remarks = remarks_on(facts.dataset if facts.is_map_style else None, number, name)
     sample = f"dataset[{shown(number)}]" if facts.is_map_style else f"number {number}"
-    return sample + "".join(f" ({remark})" for remark in remarks)
+    return f"{sample} ({', '.join(remarks)})" if remarks else sample
 
 
 def name_in_words(name: tuple[str, Any] | None) -> list[str]:
     return [] if name is None else [f"{name[0]} {literal(without_secrets(name[1]))[:_LONGEST_NAME]}"]
 
 
-def file_of(dataset: Any, index: Any) -> tuple[str, Any] | None:
-    """torchvision's ImageFolder knows the file of a sample, and the sample does not."""
-    if type(dataset) is ConcatDataset and isinstance(index, int):
-        which = bisect.bisect_right(dataset.cumulative_sizes, index)
-        part, index = dataset.datasets[which], index - [0, *dataset.cumulative_sizes][which]
-        return file_of(below_subsets(part), underlying(part, index))
-    # A subclass with a `__getitem__` of its own may number the files differently.
-    loads_by = getattr(getattr(type(dataset), "__getitem__", None), "__qualname__", "")
-    return ("path", str(dataset.samples[index][0])) if loads_by == "DatasetFolder.__getitem__" else None
+def remarks_on(dataset: Any, index: Any, name: tuple[str, Any] | None, files: Sequence[str] = ()) -> list[str]:
+    """All by which the sample can be found: its own name, its files, and its row before any shuffling."""
+    dataset = below_subsets(dataset)
+    files = [] if name and name[0] != "id" else records.files_of(dataset, index) or files
+    remarks = [remark for each in (name, *(("path", file) for file in files)) for remark in name_in_words(each)]
+    row = records.original_row(dataset, index)
+    return remarks if row is None else [*remarks, f"row {row} of the original table"]
 
 
 def all_of(dataset: Any, indices: Any) -> str:
     every: Sequence[Any] = indices if isinstance(indices, tuple) else [indices]
-    first = [shown(underlying(dataset, index)) for index in every[:_MOST_INDICES]]
+    numbers = [underlying(dataset, index) for index in every[:_MOST_INDICES]]
+    is_whole = _FEWEST_IN_A_RUN <= len(every) <= _MOST_INDICES and type(numbers[0]) is int
+    if is_whole and numbers == list(range(numbers[0], numbers[0] + len(numbers))):
+        return f"the samples {numbers[0]} to {numbers[-1]}"
+    first = list(map(shown, numbers))
     listed = listing(first, total=len(every)) if every[_MOST_INDICES:] else ", ".join(first)
     return f"the {'samples' if every[1:] else 'sample'} {listed}"
 

@@ -25,16 +25,17 @@ class Outsized(NamedTuple):
     load_again: Callable[[Loads, LoaderFacts], SampleInfo | None] | None = None
 
 
-def among(batch: Batch, batches: Sequence[Batch]) -> Outsized | None:
+def among(batch: Batch, fields: Sequence[Field], batches: Sequence[Batch]) -> Outsized | None:
+    """A sampler that groups by length puts the longest first, so the batches that were fetched ahead count too."""
     same_data = [other for other in batches if other.loader_pass.dataset_id == batch.loader_pass.dataset_id]
-    earlier = same_data[: same_data.index(batch)]
-    known = [field for other in earlier for field in other.fields]
-    least = _LEAST_SHARE * max(field.shape.numel() for field in batch.fields)
-    for field in sorted(batch.fields, key=lambda field: -field.shape.numel()):
+    others = same_data[: same_data.index(batch)] or same_data[1:]
+    known = [field for other in others for field in other.fields]
+    least = _LEAST_SHARE * max(field.shape.numel() for field in fields)
+    for field in sorted(fields, key=lambda field: -field.shape.numel()):
         before = [other for other in known if _kind_of(other) == _kind_of(field)]
         largest = max(before, key=lambda other: other.shape.numel(), default=None)
         if largest and field.shape.numel() >= max(least, _LARGER * largest.shape.numel()):
-            return _explained(batch, field, largest, earlier)
+            return _explained(batch, fields, field, largest, others)
     return None
 
 
@@ -44,15 +45,16 @@ def _kind_of(field: Field) -> tuple[Path, int]:
     return path, len(field.shape)
 
 
-def _explained(batch: Batch, field: Field, largest: Field, earlier: Sequence[Batch]) -> Outsized | None:
-    count = _count_of_samples(batch)
-    if count is not None and count >= _LARGER * max(_count_of_samples(other) or count for other in earlier):
+def _explained(
+    batch: Batch, fields: Sequence[Field], field: Field, largest: Field, others: Sequence[Batch]
+) -> Outsized | None:
+    if batch.count and batch.count >= _LARGER * max(other.count or batch.count for other in others):
         return None  # it has more samples, and not longer ones
-    others = "the one before it was" if len(earlier) == 1 else f"the {len(earlier)} before it were at most"
+    usual = "the other one was" if len(others) == 1 else f"{len(others)} others were at most"
     subject = f"In this batch, batch{spelled(field.path)}" if field.path else "This batch"
-    text = f"{subject} is {list(field.shape)}, and {others} {list(largest.shape)}."
-    advice = "Truncate or drop such samples, or put fewer of them in a batch."
-    measured = lengths_by_mask(batch, batch.fields, field.shape)
+    text = f"{subject} is {list(field.shape)}, and {usual} {list(largest.shape)}."
+    advice = "Split such samples, or put fewer of them in a batch. Truncate them only if the rest does not matter."
+    measured = lengths_by_mask(batch, fields, field.shape)
     shapes = [
         each._replace(observation=each.observation._replace(shape=(1, each.observation.length))) for each in measured
     ]
@@ -88,10 +90,6 @@ def _which_batch(batch: Batch) -> str:
     if batch.indices is None or (facts is None and batch.loader_pass.is_a_subset):
         return f"{which}."
     return f"{which}, with {naming.all_of(facts and facts.dataset, batch.indices)}."
-
-
-def _count_of_samples(batch: Batch) -> int | None:
-    return len(batch.indices) if isinstance(batch.indices, tuple) else None
 
 
 def _accounts_for(longest: Observation, results: Sequence[Observation], field: Field) -> bool:

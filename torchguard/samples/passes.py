@@ -28,6 +28,7 @@ class Pass:
         self.pending: dict[int, Any] = {}  # the indices of batches on their way, by their number or by their thread
         self.threads: set[int] = set()  # two of those that have fetched, at most
         self.delivered = 0
+        self.is_exhausted = False
         self.refused: set[int] = set()  # the numbers of batches
         self.settings = facts._replace(dataset=None, collate=None)
         self.has_indices = facts.is_map_style and facts.is_in_order
@@ -43,6 +44,11 @@ class Pass:
     def note_this_thread(self) -> None:
         if len(self.threads) < 2:
             self.threads.add(threading.get_ident())
+
+    @property
+    def may_have_ended(self) -> bool:
+        """A trainer fetches ahead, and an error drops the iterator as it leaves the loop."""
+        return self.is_exhausted or self.iterator() is None
 
     def facts(self) -> LoaderFacts | None:
         """None once the dataset or the collate function is gone. A list lasts only as long as its loader does."""

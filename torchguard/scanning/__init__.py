@@ -13,6 +13,7 @@ import torch
 
 from ..introspect import randomness
 from ..messages import notes
+from ..samples.other_errors import about_missing_labels
 from ..samples.passes import unwatched
 from .bisection import Bisector
 from .draws import length_of
@@ -99,6 +100,8 @@ class _Scanner:
         tally = self.tally
         if not self._bisector.has_a_control(scan_batch.items, failure):
             notes.add_note(failure.error, notes.PREFIX + _NOTHING_PASSES)
+            if missing := about_missing_labels(failure.error, self._feed.facts.dataset):
+                notes.add_note(failure.error, notes.PREFIX + missing)
             raise failure.error
         found = self._bisector.bisect(scan_batch.items, scan_batch.suspects, failure)
         tally.add_company(failure)
@@ -107,7 +110,7 @@ class _Scanner:
             tally.add_batch(tally.fleeting, scan_batch.items, failure)
         if found.shared is not None:
             tally.add_batch(tally.of_batches, scan_batch.items, found.shared)
-            is_in_every_batch = tally.of_batches[found.shared.kind].count == tally.batches_seen
+            is_in_every_batch = len(tally.of_batches[found.shared.kind]) == tally.batches_seen
             if is_in_every_batch and tally.batches_seen == _BATCHES_THAT_SHOW_A_BUG and not failure.is_about_values:
                 notes.add_note(failure.error, notes.PREFIX + _NO_BATCH_PASSES)
                 raise failure.error

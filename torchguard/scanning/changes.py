@@ -64,7 +64,9 @@ class Changes:
     def undo(self) -> None:
         for view, saved in reversed(list(self._copies.values())):
             # Without a dispatch mode, it is not known which of the copies were needed.
-            if (tensor := view.get()) is not None and (HAS_DISPATCHER_HOOKS or not tensor.cpu().equal(saved)):
+            if (tensor := view.get()) is None or self.has_made(tensor):
+                continue
+            if HAS_DISPATCHER_HOOKS or not tensor.cpu().equal(saved):
                 tensor.copy_(saved)
         for reference, data in self._data.values():
             if (tensor := reference()) is not None:
@@ -77,7 +79,7 @@ class Changes:
         self._attributes, self._state, self._hooks = {}, set(), {}
 
     def before_writing(self, tensor: Tensor) -> None:
-        if not holds_its_data(tensor) or self._has_made(tensor):
+        if not holds_its_data(tensor) or self.has_made(tensor):
             return
         storage = storage_of(tensor)
         key = key_of(storage)
@@ -97,7 +99,7 @@ class Changes:
         known = self._data.get(id(tensor))
         if isinstance(tensor, _LAZY_TENSORS):
             self._initialized += [module for module, _ in running_modules()[:1]]
-        elif (known is None or known[0]() is not tensor) and not self._has_made(data):
+        elif (known is None or known[0]() is not tensor) and not self.has_made(data):
             self._data[id(tensor)] = weakref.ref(tensor), data
 
     def before_setting(self, module: Module, name: str) -> None:
@@ -130,13 +132,15 @@ class Changes:
         self._new_modules[id(module)] = module
 
     def note_results(self, results: Any, arguments: Any) -> None:
+        """What the step has made for itself stays as the step leaves it."""
         given = {key_of(storage_of(tensor)) for tensor in tensors_in(arguments) if is_dense(tensor)}
-        for tensor in tensors_in(results):
+        for tensor in tensors_in([results]):
             if is_dense(tensor) and key_of(storage := storage_of(tensor)) not in given:
                 setattr(storage, _MADE_BY, self._token)
 
-    def _has_made(self, tensor: Tensor) -> bool:
-        return is_dense(tensor) and getattr(storage_of(tensor), _MADE_BY, None) is self._token
+    def has_made(self, tensor: Tensor) -> bool:
+        is_readable = not isinstance(tensor, _LAZY_TENSORS) and is_dense(tensor)
+        return is_readable and getattr(storage_of(tensor), _MADE_BY, None) is self._token
 
 
 def _put_back(module: Module, name: str, held: dict[int, Any]) -> None:

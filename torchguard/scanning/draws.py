@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import itertools
+import math
 from typing import Any, Iterable, Iterator, Sequence
 
 from torch.utils.data import DistributedSampler, WeightedRandomSampler
@@ -72,7 +73,8 @@ class Draws:
             count = self.seen.count
             start = yield from self._one_pass(sampler)
             idle_passes = _IDLE_PASSES if idle_passes and self.seen.count > count else idle_passes - 1
-            if idle_passes <= 0 or start is None or start == earlier:
+            # Keys with a random part, such as a seed or a size, would be new for ever.
+            if idle_passes <= 0 or start is None or start == earlier or self.seen.count >= (self.size or math.inf):
                 break
             earlier = start
             if sampler is self.sampler and not self.seen.has_every_index:  # it may have state, which is for one pass

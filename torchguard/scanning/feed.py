@@ -12,8 +12,9 @@ from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
 from torch.utils.data import DataLoader
 
+from ..introspect.objects import Found, Walk, is_a_container, spelled
 from ..runtime import internals
-from ..samples.collators import is_a_table, keeps_the_order
+from ..samples.collators import keeps_the_order
 from ..samples.experiments import GetsPadded, Observation
 from ..samples.failing_tensor import BadValues
 from ..samples.indices import below_subsets, underlying
@@ -23,6 +24,7 @@ from .draws import Draws, KeySet, length_of
 from .loading import Collate, Failed, KeptSamples, Loaded, WithErrorsAsSamples, attempted
 
 _BATCHES_ELSEWHERE = 8
+_MOST_PARTS = 200
 _KNOWN_PACKAGES = ("torch", "accelerate", "torchdata", "torch_geometric")  # whose ways of iterating are followed here
 
 
@@ -79,6 +81,10 @@ class Feed(contextlib.ExitStack):
         """The sample's own, or the error that loading it raises."""
         return self._apply("name", _name_of_first, [item])
 
+    def none_in(self, item: Item) -> Any:
+        """The first part of the sample that is a missing value, in words."""
+        return self._apply("none", _none_in_first, [item])
+
     def gets_padded(self, item: Item, bad: BadValues) -> bool:
         return isinstance(self._apply(bad, GetsPadded(self.facts, bad), [item]), Observation)
 
@@ -122,7 +128,7 @@ class Feed(contextlib.ExitStack):
 
         facts = self.facts
         keeps_samples = keeps_the_order(facts.dataset) or not facts.makes_batches
-        if keeps_samples and facts.makes_batches and not is_a_table(below_subsets(facts.dataset)):
+        if keeps_samples and facts.makes_batches and not internals.tables.is_a_table(below_subsets(facts.dataset)):
             facts = facts._replace(dataset=WithErrorsAsSamples(facts.dataset))
         for loaded in self._iterate(loader_like(facts, Requests(), Collate(facts, keeps_samples), **self._options())):
             if not asked:
@@ -184,3 +190,9 @@ def _on_copies(collate: Any, fetched: Any) -> Any:
 
 def _name_of_first(fetched: Any) -> tuple[str, Any] | None:
     return own_name(fetched[0] if type(fetched) is list and fetched else fetched)
+
+
+def _none_in_first(fetched: Any) -> str | None:
+    sample = Found((), fetched[0] if type(fetched) is list and fetched else fetched)
+    parts = Walk([sample], is_a_container, _MOST_PARTS, _MOST_PARTS, with_plain_values=True)
+    return next((f"sample{spelled(part.path)}" for part in parts if part.value is None), None)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
+import math
 from typing import Any, Iterator, Sequence
 
 from ..errors import NonFiniteError
@@ -12,10 +14,13 @@ from ..messages.text import Fact, compose, listing, number, text_without_secrets
 from ..runtime.internals.loaders import LoaderFacts
 from ..samples.indices import in_order
 from ..samples.naming import describe_dataset
+from ..samples.records import classes_of
 from .feed import Feed
-from .tally import Group, Tally
+from .tally import Case, Tally
 from .trials import Stage
 
+_EXAMPLES = 5
+_FEWEST_OF_A_FAULT = 5  # samples, for it to be systematic
 _QUICK_MISSES = (
     "quick=True passes over a batch whose numbers and lengths all lie among those that have passed. It can miss a "
     "fault that lies in text, in one column of a field or in a combination of values, and a NaN that the model makes."
@@ -28,7 +33,9 @@ _FLEETING = "They passed when they were tried again, so suspect something random
 _BY_DELIVERY = "The numbers count samples as the workers delivered them. For the dataset's own order, use no workers."
 _NO_LOSS = "The step returned no loss, so nothing was checked for NaN or inf."
 _NOT_EXAMINED = "Not examined: the backward pass, and other outcomes of anything random, such as other crops."
-_NOT_FINITE = 'Look for NaN in these samples, or run one under guard(finite="op") to find the op that makes it.'
+_NOT_FINITE = (
+    'Look for a missing value in these samples. If there is none, guard(finite="op") finds the op that makes it.'
+)
 _MAY_HAVE_ENDED = "An iterable dataset usually ends at its first error, so scan it again once this is mended."
 
 
@@ -70,35 +77,58 @@ def result_of(tally: Tally, feed: Feed, is_quick: bool, stopped: str | None, has
 
 
 def _groups(tally: Tally, facts: LoaderFacts) -> Iterator[str]:
-    for kind, group in sorted(tally.of_samples.items(), key=lambda pair: -pair[1].count):
-        failure = group.first
-        happens = "" if failure.stage is Stage.STEP else f" {failure.stage.value}"
-        if failure.stage is Stage.LOAD:
+    faults = [(kind, part) for kind, cases in tally.of_samples.items() for part in _by_fault(cases)]
+    for kind, cases in sorted(faults, key=lambda pair: -len(pair[1])):
+        stage = cases[0].failure.stage
+        if stage is Stage.LOAD:
             cause = None if facts.is_map_style else _MAY_HAVE_ENDED
         else:
-            cause = _cause(group, tally.company.get(kind, []), tally.samples_seen)
-        yield _in_words(f"{_counted(group.count, 'sample', 'samples')}{happens}", "samples", group, cause)
-    for group in tally.of_batches.values():
-        finding = group.first.finding
-        hint = hints.hint(finding, may_blame_strays=False) if finding and finding.stats else None
-        title = f"{_counted(group.count, 'batch', 'batches')}, and no single sample"
-        yield _in_words(title, "samples", group, _TOGETHER, hint)
-    for group in tally.fleeting.values():
-        yield _in_words(f"{_counted(group.count, 'batch', 'batches')}, only once", "samples", group, _FLEETING)
+            cause = _cause(cases, tally.company.get(kind, []), len(cases) / tally.samples_seen, facts)
+        happens = "" if stage is Stage.STEP else f" {stage.value}"
+        yield _in_words(f"{_counted(len(cases), 'sample', 'samples')}{happens}", cases, cause)
+    for cases in tally.of_batches.values():
+        finding = cases[0].failure.finding
+        hint = hints.hint(dataclasses.replace(finding, share_of_samples=1)) if finding and finding.stats else None
+        yield _in_words(f"{_counted(len(cases), 'batch', 'batches')}, and no single sample", cases, _TOGETHER, hint)
+    for cases in tally.fleeting.values():
+        yield _in_words(f"{_counted(len(cases), 'batch', 'batches')}, only once", cases, _FLEETING)
+
+
+def _by_fault(cases: list[Case]) -> list[list[Case]]:
+    """Values that lie far from those of a systematic fault have another cause, and must not shape its cure."""
+    finding = cases[0].failure.finding
+    values = [case.stats.value for case in cases if case.stats and isinstance(case.stats.value, int)]
+    if finding is None or len(values) < len(cases):
+        return [cases]
+    high, counts = finding.requirement.high, collections.Counter(values)
+    commonest, count = counts.most_common(1)[0]
+    beyond = sorted(value for value in counts if value >= commonest > high)
+    # A range of classes goes on until a gap that is far wider than all of it so far.
+    gaps = (value for value, after in zip(beyond, beyond[1:]) if after - value > 2 * (value - high) + 1)
+    end = next(gaps, math.inf)
+
+    def is_systematic(value: int) -> bool:
+        if commonest <= high or (commonest - high > 2 * len(counts) + 1 and count >= _FEWEST_OF_A_FAULT):
+            return value == commonest  # a marker, such as -1 or 255
+        return high < value <= end
+
+    main = [case for case, value in zip(cases, values) if is_systematic(value)]
+    rest = [case for case, value in zip(cases, values) if not is_systematic(value)]
+    return [main, *_by_fault(rest)] if rest and len(main) >= _FEWEST_OF_A_FAULT else [cases]
 
 
 def _counted(count: int, one: str, several: str) -> str:
     return f"{count:,} {one if count == 1 else several}"
 
 
-def _in_words(title: str, label: str, group: Group, *causes: Any) -> str:
-    finding = group.first.finding
+def _in_words(title: str, cases: Sequence[Case], *causes: str | None) -> str:
+    first = cases[0].failure
     return compose(
-        f"{title}: {text_without_secrets(group.first.headline)}",
-        [(label, listing(group.examples, total=group.count))],
-        _values(group.all_stats),
-        [("module", str(finding.module))] if finding and finding.module else None,
-        whereabouts(group.sites),
+        f"{title}: {text_without_secrets(first.headline)}",
+        [("samples", listing([case.name for case in cases[:_EXAMPLES]], total=len(cases)))],
+        _values([case.stats for case in cases if case.stats]),
+        [("module", str(first.finding.module))] if first.finding and first.finding.module else None,
+        whereabouts(next((case.sites for case in cases if case.sites), [])),
         *filter(None, causes),
     )
 
@@ -111,9 +141,13 @@ def _values(all_stats: Sequence[ValueStats]) -> list[Fact]:
     return [("values", listing(few) if few else f"from {number(stats.least)} to {number(stats.most)}")]
 
 
-def _cause(group: Group, company: Sequence[ValueStats], samples_seen: int) -> str | None:
-    finding = group.first.finding
-    if finding is None or not group.all_stats:
-        return _NOT_FINITE if isinstance(group.first.error, NonFiniteError) else None
-    whole = dataclasses.replace(finding, stats=merged([*group.all_stats, *company]))
-    return hints.hint_for_a_dataset(whole, group.count, samples_seen)
+def _cause(cases: Sequence[Case], company: Sequence[ValueStats], share: float, facts: LoaderFacts) -> str | None:
+    """`company` is of the whole batches that failed, whose valid values tell more than these samples' own."""
+    first, all_stats = cases[0].failure, [case.stats for case in cases if case.stats]
+    if first.finding is None or not all_stats:
+        return _NOT_FINITE if isinstance(first.error, NonFiniteError) else None
+    valid = (ValueStats(valid=each.valid, least_valid=each.least_valid, most_valid=each.most_valid) for each in company)
+    whole = dataclasses.replace(
+        first.finding, stats=merged([*all_stats, *valid]), share_of_samples=share, classes=classes_of(facts.dataset)
+    )
+    return hints.hint(whole)

@@ -5,8 +5,7 @@ from __future__ import annotations
 import sys
 import time
 import traceback
-from dataclasses import dataclass, field
-from typing import Any, Sequence
+from typing import Any, NamedTuple, Sequence
 
 from ..errors import InvalidInputError, NonFiniteError
 from ..messages import notes
@@ -17,27 +16,19 @@ from ..samples.naming import with_name
 from .feed import Feed, Item
 from .trials import Failure, Stage
 
-EXAMPLES = 5
 
+class Case(NamedTuple):
+    name: str  # of the sample or the batch
+    failure: Failure
+    sites: list[stack.Site]  # innermost first
 
-@dataclass(eq=False)
-class Group:
-    """The failures of one kind."""
+    @classmethod
+    def of(cls, name: str, failure: Failure) -> Case:
+        return cls(name, failure, _detach(failure.error))
 
-    first: Failure
-    count: int = 0
-    examples: list[str] = field(default_factory=list)
-    all_stats: list[ValueStats] = field(default_factory=list)
-    sites: list[stack.Site] = field(default_factory=list)  # of the first, innermost first
-
-    def add(self, failure: Failure, example: str) -> None:
-        self.count += 1
-        sites = _detach(failure.error)
-        self.sites = self.sites or sites
-        if len(self.examples) < EXAMPLES:
-            self.examples.append(example)
-        if failure.finding and failure.finding.stats:
-            self.all_stats.append(failure.finding.stats)
+    @property
+    def stats(self) -> ValueStats | None:
+        return self.failure.finding.stats if self.failure.finding else None
 
 
 def _detach(error: Exception) -> list[stack.Site]:
@@ -56,15 +47,15 @@ class Tally:
     def __init__(self, feed: Feed) -> None:
         self._feed = feed
         self.errors: dict[Any, Exception] = {}
-        self.of_samples: dict[Any, Group] = {}  # by the kind of failure, as are the next three
-        self.of_batches: dict[Any, Group] = {}  # that no single sample causes
-        self.fleeting: dict[Any, Group] = {}
+        self.of_samples: dict[Any, list[Case]] = {}  # by the kind of failure, as are the next three
+        self.of_batches: dict[Any, list[Case]] = {}  # that no single sample causes
+        self.fleeting: dict[Any, list[Case]] = {}
         self.company: dict[Any, list[ValueStats]] = {}  # of the whole batches that failed, for their valid values
         self.samples_seen = self.batches_seen = self.batches_run = 0
 
     @property
     def failed_batches(self) -> int:
-        return sum(group.count for group in (*self.of_batches.values(), *self.fleeting.values()))
+        return sum(map(len, (*self.of_batches.values(), *self.fleeting.values())))
 
     def count_batch(self, items: Sequence[Item]) -> None:
         examined = self._feed.examined
@@ -77,16 +68,18 @@ class Tally:
             return
         name = None if failure.stage is Stage.LOAD else self._feed.name_of(item)
         example = with_name(self._feed.facts, number, None if isinstance(name, Exception) else name)
+        if failure.stage is Stage.COLLATE and isinstance(empty := self._feed.none_in(item), str):
+            example += f" ({empty} is None, a missing value)"
         self.errors[number] = failure.error
-        self.of_samples.setdefault(failure.kind, Group(failure)).add(failure, example)
+        self.of_samples.setdefault(failure.kind, []).append(Case.of(example, failure))
         if isinstance(failure.error, (InvalidInputError, NonFiniteError)):
             failure.error.samples = (number,)
         notes.add_note(failure.error, f"{notes.PREFIX}scan got this error from {example}.")
 
-    def add_batch(self, groups: dict[Any, Group], items: Any, failure: Failure) -> None:
+    def add_batch(self, groups: dict[Any, list[Case]], items: Any, failure: Failure) -> None:
         numbers = [shown(self._feed.number(item)) for item in items[:8]]
         example = f"[{', '.join(numbers)}{', ...' * (len(items) > 8)}]"
-        groups.setdefault(failure.kind, Group(failure)).add(failure, example)
+        groups.setdefault(failure.kind, []).append(Case.of(example, failure))
 
     def add_company(self, failure: Failure) -> None:
         if failure.finding and failure.finding.stats:

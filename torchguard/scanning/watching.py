@@ -17,7 +17,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ..introspect import graphs
 from ..introspect.model_tree import buffers_of, parameters_of
-from ..runtime import backward, dispatch_modes, internals, job
+from ..runtime import backward, dispatch_modes, internals, job, stack
 from ..runtime.backward import BackwardPass
 from ..runtime.installed import HAS_DISPATCHER_HOOKS
 from ..runtime.patching import Patches, SharedPatches
@@ -56,7 +56,7 @@ def recording(changes: Changes) -> Iterator[None]:
 
 
 class _Writes(internals.modes.DispatchMode):
-    supports_higher_order_operators = True
+    supports_higher_order_operators = needs_no_policy = True
 
     def __init__(self, changes: Changes) -> None:
         super().__init__()
@@ -83,6 +83,8 @@ class _Writes(internals.modes.DispatchMode):
                     changes.before_replacing_data(tensor, before)
             if not (written or op.is_view):
                 changes.note_results(result, [*args, *kwargs.values()])
+            elif op is torch.ops.aten.lift_fresh.default:  # as `torch.tensor` ends
+                changes.note_results(result, ())
         return result
 
 
@@ -153,7 +155,9 @@ _wrappers = SharedPatches(_wrap)  # scans on several threads may overlap
 def _watch_modules(patches: Patches) -> None:
     """No op runs when an attribute is bound anew. An ordinary call is not wrapped: another thread may compile it."""
     _call_first(patches, _note_an_attribute, Module, *_SETTERS)
-    _call_first(patches, lambda changes, module, *_: changes.note_a_new_module(module), Module, "__init__")
+    _call_first(
+        patches, lambda changes, module, *_: changes.note_a_new_module(module), Module, "__init__", "__setstate__"
+    )
     _call_first(patches, _note_every_tensor, Module, internals.modules.CONVERT)
     _call_first(patches, lambda changes, handle, *_: changes.note_a_new_hook(handle), RemovableHandle, "__init__")
     _call_first(patches, lambda changes, handle, *_: changes.before_removing(handle), RemovableHandle, "remove")
@@ -172,6 +176,28 @@ def _watch_tensors(patches: Patches) -> None:
 
     patches.replace(Tensor, "data", property(data.__get__, set_data), data)
     backward.watch(patches, _note_the_gradients)
+    _call_first(patches, _note_whether_it_is_frozen, Parameter, "__setattr__", "requires_grad_")
+    patches.wrap(Tensor, "__deepcopy__", _note_the_result)
+    patches.wrap(torch, internals.tensors.REBUILD, _note_what_is_loaded)
+
+
+def _note_whether_it_is_frozen(changes: Changes, weight: Tensor, args: Any, kwargs: Any) -> None:
+    is_about_it = not args or not isinstance(args[0], str) or args[0] == "requires_grad"
+    if is_about_it and not changes.has_made(weight):
+        changes.keep(weight, "requires_grad", functools.partial(weight.requires_grad_, weight.requires_grad))
+
+
+def _note_the_result(make: Callable[..., Any], instance: Any, args: Any, kwargs: Any) -> Any:
+    """No op makes the memory of a copy, or of a tensor from a file."""
+    result = make(*args, **kwargs)
+    if (changes := _current()) is not None:
+        changes.note_results(result, ())
+    return result
+
+
+def _note_what_is_loaded(make: Callable[..., Any], instance: Any, args: Any, kwargs: Any) -> Any:
+    is_loading = _current() is not None and any(map(internals.frames.is_loading_a_file, stack.frames()))
+    return _note_the_result(make, instance, args, kwargs) if is_loading else make(*args, **kwargs)
 
 
 def _note_an_attribute(changes: Changes, module: Module, args: Any, kwargs: Any) -> None:

@@ -61,6 +61,10 @@ class _History:
     statistics: dict[int, WeakView] = field(default_factory=dict)  # of the norms that its backward passes have met
     drawn_on: set[int] = field(default_factory=set)  # the ids of datasets whose passes outlive the block
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A model may hold a block. The views are raw pointers, which a copy would free a second time."""
+        return {**vars(self), "statistics": {}}
+
 
 class _OpenBlock(NamedTuple):
     block: ContextManager[Report]
@@ -113,6 +117,7 @@ class Skipping:
         entry = _OpenBlock(
             block, Step(self._history.statistics), PassLog(has_failed=lambda: bool(report.errors)), pass_listener.get()
         )
+        _watcher.steps.add(entry.step)
         _open_blocks.set((*_open_blocks.get(), entry))
         open_steps.set((*open_steps.get(), entry.step))
         pass_listener.set(entry.passes)

@@ -123,6 +123,7 @@ class Watcher:
         self._patches = Patches()
         self._lock = threading.Lock()
         self._in_backward: list[tuple[Step, ...]] = []  # of each thread that is waiting for the engine
+        self.steps: weakref.WeakSet[Step] = weakref.WeakSet()  # that are open
 
     def start(self) -> None:
         if self._patches:
@@ -139,6 +140,8 @@ class Watcher:
     def stop(self) -> None:
         with self._lock:
             self._patches.undo()
+        for step in list(self.steps):
+            step.doubt = "the guard was disabled within the block"
 
     def _steps(self) -> Iterable[Step]:
         """A checkpoint or a hook runs on the engine's own thread, on behalf of the one that called `backward()`."""

@@ -19,7 +19,8 @@ seen: set[str] = set()  # the tasks that failed; the test suite insists that thi
 def is_interruption(error: BaseException) -> bool:
     """Whether the program sent this into our code, from a signal handler or another thread. It can be of any type."""
     steps = list(_steps_of(error.__traceback__))
-    is_bare = not error.args and not isinstance(error, (MemoryError, AssertionError, StopIteration))
+    # Some Pythons leave an IndexError of torch's bare if its text is not UTF-8.
+    is_bare = not error.args and not isinstance(error, (MemoryError, AssertionError, StopIteration, IndexError))
     if is_bare and not (steps and _is_a_raise_statement(steps[-1])):
         return True  # one thread can raise only a bare class in another
     if all(str(step.tb_frame.f_globals.get("__name__")).startswith("torchguard.") for step in steps[1:]):

@@ -12,6 +12,7 @@ from . import (
     modes,
     modules,
     names,
+    tables,
     tensors,
     training,
 )
@@ -28,6 +29,7 @@ __all__ = [
     "modes",
     "modules",
     "names",
+    "tables",
     "tensors",
     "training",
 ]

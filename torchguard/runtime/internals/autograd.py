@@ -88,6 +88,14 @@ def saved_value(node: Any, name: str) -> Any:
     return getattr(node, f"_saved_{name}", None)
 
 
+def shapes_around_a_view(node: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Both are empty for any other node, and on old torch."""
+    is_a_view = type(node).__name__ in ("ViewBackward0", "UnsafeViewBackward0", "ReshapeAliasBackward0")
+    if not is_a_view or not hasattr(node, "_input_metadata"):
+        return (), ()
+    return tuple(node._saved_self_sym_sizes), tuple(node._input_metadata[0].shape)
+
+
 def context_of_backward_caller() -> Context | None:
     """In a backward pass on a recent torch, the context from which `backward()` was called."""
     context = _get_from_tls("context") if _is_in_tls("context") else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..installed import BUILD
 from ..releases import Backend
-from .names import lookup, never, private
+from .names import never, private
 
 stream_is_capturing = sync_debug_mode = set_cudnn_enabled = never
 if BUILD.backend is not Backend.CPU:
@@ -16,13 +16,3 @@ when_started = private("torch.cuda._lazy_call", (1, 5))  # it calls a function o
 
 ASSERT_ASYNC = "torch._assert_async"
 assert_on_device = private(ASSERT_ASYNC, (1, 9))
-
-
-_WORKSPACE_GETTERS = [lookup(f"torch._C._cuda_get{library}WorkspaceSize") for library in ("Cublas", "CublasLt")]
-
-
-def workspace_sizes(capability: tuple[int, int]) -> set[int]:
-    """Of the blocks that torch allocates for cuBLAS. Where it cannot be asked, these are its defaults."""
-    if all(_WORKSPACE_GETTERS):
-        return {getter() for getter in _WORKSPACE_GETTERS}
-    return {32 << 20 if capability >= (9, 0) else (8 << 20) + (128 << 10), 1 << 20}

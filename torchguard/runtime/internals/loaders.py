@@ -21,11 +21,6 @@ WORKER_ERROR = private("torch._utils.ExceptionWrapper", (1, 5))  # carries an er
 _COLLATING = private("torch.utils.data._utils.collate", (1, 5))
 
 
-def has_a_transform(table: Any) -> bool:
-    """For a table of the `datasets` library, which hands a transform whole batches."""
-    return bool(vars(table).get("_format_type") == "custom")
-
-
 class LoaderFacts(NamedTuple):
     dataset: Any
     collate: Any

@@ -53,11 +53,24 @@ def is_tracing() -> bool:
 
 
 def is_traced_or_transformed() -> bool:
-    return bool(is_jit_tracing() or transforms_are_active() or dispatch_mode_count())
+    """Our own modes only look on."""
+    has_a_mode = dispatch_mode_count() and not all(isinstance(mode, DispatchMode) for mode in _modes_if_known())
+    return bool(is_jit_tracing() or transforms_are_active() or has_a_mode)
+
+
+def _modes_if_known() -> list[Any]:
+    return [None] if dispatch_modes is None else list(dispatch_modes())
+
+
+def lets_composite_ops_be_checked() -> bool:
+    """A mode sees only the parts of such an op, and those of a checked op run with the guard paused."""
+    return bool(dispatch_mode_count()) and all(getattr(mode, "needs_no_policy", False) for mode in _modes_if_known())
 
 
 class DispatchMode(_TorchDispatchMode):  # type: ignore[misc]
     """For a mode whose handler is `never_compiled`, which costs less than the wrapper that torch would add."""
+
+    needs_no_policy = False
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

@@ -107,3 +107,7 @@ class WeakView:
         if storage is None or storage.size() < self._size:
             return None
         return torch.empty(0, dtype=self._dtype, device=self._device).set_(storage, *self._place)
+
+
+REBUILD = "_utils._rebuild_tensor"  # in `torch`, for each tensor that is unpickled
+private(f"torch.{REBUILD}", (1, 5))

@@ -75,3 +75,7 @@ def gathered_parameters(instances_of: Callable[[type], list[Any]]) -> list[tuple
     kind = getattr(sys.modules.get("torch.distributed.fsdp._fully_shard._fsdp_param"), "FSDPParam", None)
     records = [] if kind is None else [vars(record) for record in instances_of(kind)]
     return [(record["_unsharded_param"], record["sharded_param"]) for record in records if "_unsharded_param" in record]
+
+
+def is_checkpointing(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") == CHECKPOINT_MODULE
