@@ -212,8 +212,8 @@ def message(allocated="3.00 GiB", free="100.00 MiB", cached="30.00 MiB", clause=
     empty(1)
     return torch.cuda.OutOfMemoryError(
         f"CUDA out of memory. Tried to allocate 512.00 MiB. GPU 0 has a total capacity of 4.00 GiB of which {free} is "
-        f"free. {clause}Of the allocated memory {allocated} is allocated by PyTorch, and {cached} is reserved by PyTorch "
-        "but unallocated."
+        f"free. {clause}Of the allocated memory {allocated} is allocated by PyTorch, and {cached} is reserved by "
+        "PyTorch but unallocated."
     )
 
 

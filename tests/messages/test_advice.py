@@ -117,7 +117,7 @@ def a_binary_mask():
     assert learns((((TRUTH % 2).float() * 255) / int(found[1])).long(), 2, TRUTH % 2)
 
 
-@scene("_label_is_minus_100", r"replace it with (\d+) in the labels", classify([0, -7], 4, ignore_index=3))
+@scene("_label_is_minus_100", r"-100 marks .* replace it with (\d+) in", classify([0, -7], 4, ignore_index=3))
 def padding_of_another_value():
     found = yield classify(with_every_fifth(-100), 4, ignore_index=3)
     assert learns(with_every_fifth(int(found[1])), 4, ignore_index=3)
@@ -233,7 +233,11 @@ def more_users_than_rows():
     assert len(nn.Embedding(int(found[1]), 1)(users).unique()) == 20
 
 
-@scene("_edge_past_the_last_node", "renumber the edges", lambda: torch.zeros(3, 2)[torch.tensor([0, 4])], needs=(2, 4))
+def pick_rows():
+    return torch.zeros(3, 2)[torch.tensor([0, 4])]
+
+
+@scene("_edge_past_the_last_node", "renumber the edges", pick_rows, needs=(2, 4))
 def a_filtered_graph():
     features, kept, edges = torch.randn(5, 2), torch.tensor([0, 2, 4]), torch.tensor([0, 4])
     yield lambda: features[kept][edges]
@@ -295,7 +299,11 @@ def targets_as_bytes():
     assert bce([0.0, 1], torch.tensor([0.0, 255]) / int(found[1]))() == 0
 
 
-@scene("_logits_given_to_multinomial", "apply softmax", lambda: torch.tensor([-1e-8, 1]).multinomial(1), needs=(2, 4))
+def with_a_rounding_error():
+    return torch.tensor([-1e-8, 1]).multinomial(1)
+
+
+@scene("_logits_given_to_multinomial", "apply softmax", with_a_rounding_error, needs=(2, 4))
 def logits_as_weights():
     logits = torch.tensor([-20.0, 30])
     yield lambda: logits.multinomial(1)

@@ -85,7 +85,7 @@ def test_only_the_module_tells_a_bad_id_from_a_long_sequence():
     by_id, by_position = refusal(model, bad, fine), refusal(model, fine, bad)
     assert (by_id.module, by_position.module) == ("transformer.wte", "transformer.wpe")
     assert "module  Transformer.transformer.wpe (Embedding)" in str(by_position)
-    assert "positions" not in str(by_id)
+    assert "If these are positions" not in str(by_id)
     assert "If these are positions" in str(by_position)
 
 

@@ -111,15 +111,15 @@ def test_private_torch_names_stay_in_one_package():
     "attribute, home",
     [
         ("f_locals", "frames.py"),
-        ("get_referents", "introspect/objects.py"),
+        ("get_referents", "introspect/objects.py introspect/heap.py"),  # for names, and for garbage
         ("get_objects", "introspect/heap.py"),
         ("next_functions", "runtime/internals/autograd.py"),
-        ("named_modules", None),
+        ("named_modules", ""),
     ],
 )
 def test_each_way_of_reading_a_program_has_one_home(attribute, home):
     users = {str(path) for path, tree in nodes() if any(getattr(node, "attr", None) == attribute for node in tree)}
-    assert users == {home} - {None}
+    assert users == set(home.split())
 
 
 @pytest.mark.parametrize("name", internals.names.EXPECTED)

@@ -49,6 +49,6 @@ def _refusal(check: Check, cpu_error: Exception | None) -> InvalidInputError | N
         if stats is not None:
             invocation = condition.shown_by or call.invocation()
             error._script = internal_errors.attempt(
-                lambda: bad_data_script(invocation, condition.kind, condition.culprit, stats)
+                lambda: bad_data_script(invocation, condition.kind, condition.culprit, finding.stats or stats)
             )
         return error

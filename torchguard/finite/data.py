@@ -31,9 +31,14 @@ def add_samples(source: Source, samples: Samples, frames: Sequence[FrameType]) -
         _add_rows(source, *source.rows, samples, frames)
     elif source.phase is Phase.INPUT and source.tensor is not None:
         _add_holders(source, internals.tensors.local_part(source.tensor), samples, frames)
-    elif source.candidates and all(each.phase is Phase.INPUT and each.tensor is not None for each in source.candidates):
-        tensors = [(internals.tensors.local_part(each.tensor), each.used) for each in source.candidates]
-        if _accept(source, [samples.holding(tensor, frames, used) for tensor, used in tensors], most=1):
+    elif source.candidates and all(each.phase is Phase.INPUT for each in source.candidates):
+        answers = [
+            SampleInfo()
+            if each.tensor is None
+            else samples.holding(internals.tensors.local_part(each.tensor), frames, each.used)
+            for each in source.candidates
+        ]
+        if _accept(source, answers, most=1):
             source.advice = WAS_LOADED  # whichever of them it was
 
 

@@ -86,8 +86,8 @@ def of_idle_models(oom: OomContext) -> str | None:
         return None
     holds, it = ("hold", "them") if idle[1:] else ("holds", "it")
     return (
-        f"{listing(idle[:_MOST_NAMES], total=len(idle))} {holds} {amount(size)} of weights, gradients or state that the "
-        f"failing call does not use. If the program is done with {it}, delete {it} first."
+        f"{listing(idle[:_MOST_NAMES], total=len(idle))} {holds} {amount(size)} of weights, gradients or state that "
+        f"the failing call does not use. If the program is done with {it}, delete {it} first."
     )
 
 
