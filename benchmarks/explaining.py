@@ -11,7 +11,7 @@ import torchguard
 from .timing import guarded, interleaved
 
 
-def failing_steps(modules):
+def failing_steps(modules, corpus):
     """It fails at the end of the forward pass, so that there is a whole graph to account for."""
     blocks = (nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64), nn.GELU()) for _ in range(modules // 4))
     model, batch = nn.Sequential(*blocks).cuda(), torch.empty(512, 64, device="cuda")
@@ -23,18 +23,19 @@ def failing_steps(modules):
         with contextlib.suppress(torch.cuda.OutOfMemoryError), block():
             output = model(batch)
             output.new_empty(2**40)
-        return optimizer
+        return optimizer, corpus
 
     return {"plain": lambda: step(contextlib.nullcontext), "explained": lambda: step(torchguard.guard)}
 
 
 def table():
-    yield "| Modules | The forward pass | With the note | The note alone |"
-    yield "| --- | --- | --- | --- |"
-    for modules in (100, 1000, 10000):
-        plain, ratios = interleaved(failing_steps(modules), {"plain": guarded, "explained": guarded}, 5)
+    yield "| Modules | Other objects | The forward pass | With the note | The note alone |"
+    yield "| --- | --- | --- | --- | --- |"
+    for modules, objects in ((100, 0), (1000, 0), (10000, 0), (100, 10**6), (100, 10**7)):
+        corpus = [{"tokens": [row]} for row in range(objects // 2)]
+        plain, ratios = interleaved(failing_steps(modules, corpus), {"plain": guarded, "explained": guarded}, 5)
         ratio = ratios["explained"]
-        yield f"| {modules:,} | {plain:.3f} s | {ratio:.0f}x | {plain * (ratio - 1):.1f} s |"
+        yield f"| {modules:,} | {objects:,} | {plain:.3f} s | {ratio:.0f}x | {plain * (ratio - 1):.1f} s |"
 
 
 if __name__ == "__main__":

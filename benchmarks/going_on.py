@@ -2,7 +2,10 @@
 
 import contextlib
 import functools
+import io
 import logging
+import statistics
+import time
 import warnings
 
 import torch
@@ -68,8 +71,28 @@ def table():
             yield f"| {name} | {len(corpus):,} | {plain * 1e3:.2f} ms | {ratio:.0f}x | {added * 1e3:.1f} ms |"
 
 
+def logged(times=10_000):
+    """Each run is whole, since the first few notes take all the time that a line is given."""
+    model, logger = nn.Sequential(nn.Linear(64, 3)), logging.Logger("steps")
+    logger.addHandler(logging.StreamHandler(io.StringIO()))
+
+    def run(mode):
+        with mode():
+            start = time.perf_counter()
+            for batch in DataLoader(torch.zeros(times, 5), None):
+                try:
+                    model(batch[None])
+                except RuntimeError:
+                    logger.exception("a step failed")
+            return time.perf_counter() - start
+
+    rounds = [(run(contextlib.nullcontext), run(guarded)) for _ in range(5)]
+    plain, added = (statistics.median(each) for each in zip(*((one, other - one) for one, other in rounds)))
+    return f"Logging a mismatch {times:,} times takes {plain:.1f} s, and the guard adds {added:.2f} s."
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
-    print(f"torch {torch.__version__}", *table(), sep="\n")
+    print(f"torch {torch.__version__}", *table(), logged(), sep="\n")

@@ -100,7 +100,7 @@ def test_the_message_is_the_one_that_waiting_gives(gpu_values):
         model(ids)
 
     waited = str(refusal(step))
-    assert "Model.parts.wte" in waited and "resize_token_embeddings" in waited
+    assert "Model.parts.wte" in waited and "needs 102 rows" in waited
     assert lost(step).startswith(waited + "\n  Nothing waited for this check")
 
 
@@ -199,7 +199,7 @@ def test_a_large_mask_is_named_from_its_extremes(value, gpu_values):
     logits, mask = empty(2, 21, 256, 256), mask.cuda()
     message = lost(lambda: F.cross_entropy(logits, mask))
     assert message.startswith(f"cross_entropy: target[1, 200, 7] is {value}, but the logits have 21 classes")
-    assert "only the extremes were recorded" in message and f"ignore_index={value}" in message
+    assert "only the extremes were recorded" in message and "replace it with -100" in message
 
 
 @new

@@ -81,7 +81,7 @@ def test_rows_that_the_bad_elements_prove(name, device):
 @pytest.mark.parametrize("name", UNPROVEN)
 def test_otherwise_it_gives_the_batch_and_its_indices(name, level):
     error = failure(level, features(8, guilty=[1]), UNPROVEN[name])
-    assert error.samples == () and "batch 1 of this pass, with the samples 0, 1, 2, 3, 4, 5, 6, 7" in str(error)
+    assert error.samples == () and "batch 1 of this pass, with the samples 0 to 7" in str(error)
 
 
 def test_rows_that_were_moved_after_the_op_do_not_mislead():
@@ -121,5 +121,5 @@ def test_accumulated_gradients_give_the_earlier_batch_too(level):
     if level == "op":
         assert "batch 1 of this pass" in said and "batch 2" not in said and "1 backward pass before the last" in said
     else:
-        assert "batch 2 of this pass" in said and "earlier batch. Those had the samples 0, 1, 2," in said
+        assert "batch 2 of this pass" in said and "earlier batch. Those had the samples 0 to 7" in said
     assert "earlier" not in str(failure(level, features(8), loss))

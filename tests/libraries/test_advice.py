@@ -93,11 +93,23 @@ def no_class_for_the_background():
 LARGE, SMALL = (torch.ones(5, 2), torch.tensor([[0, 4], [4, 0]])), (torch.randn(3, 2), torch.tensor([[0, 1], [1, 0]]))
 
 
-@scene("_layer_kept_another_graph", "Set cached=False", lambda: GCNConv(2, 2, normalize=False)(SMALL[0], LARGE[1]))
+def convolve(layer, nodes, edges):
+    """PyG raises an error of its own, and the traceback shows ours above it."""
+    try:
+        layer(nodes, edges)
+    except IndexError as error:
+        raise error.__context__ from None
+
+
+@scene(
+    "_layer_kept_another_graph",
+    "Set cached=False",
+    lambda: convolve(GCNConv(2, 2, normalize=False), SMALL[0], LARGE[1]),
+)
 def a_cached_layer():
     layer, fresh = GCNConv(2, 2, cached=True), GCNConv(2, 2, cached=False)
     layer(*LARGE)
-    yield lambda: layer(*SMALL)
+    yield lambda: convolve(layer, *SMALL)
     first = fresh(*SMALL)
     fresh(*LARGE)
     assert fresh(*SMALL).equal(first)

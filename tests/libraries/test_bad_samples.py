@@ -35,7 +35,8 @@ def classify(labels):
 def test_a_shuffled_dataset_of_the_datasets_library_gives_the_rows_own_id():
     rows = datasets.Dataset.from_list([{"id": at, "label": 7 * (at == 17)} for at in range(64)]).shuffle(seed=0)
     error = refusal(lambda: [classify(batch["label"]) for batch in DataLoader(rows, 8)])
-    assert rows[error.samples[0]]["id"] == 17 and "(id 17)" in str(error) and "Dataset of 64 samples" in str(error)
+    assert rows[error.samples[0]]["id"] == 17 and "(id 17, row 17 of the original table)" in str(error)
+    assert "Dataset of 64 samples" in str(error)
 
 
 def test_an_image_folder_gives_the_file(tmp_path):
@@ -60,7 +61,7 @@ def test_roberta_past_its_positions():
     data = [torch.full((length,), 5) for length in (20, 514, 512, 513)]
     loader = DataLoader(data, 4, collate_fn=lambda ids: torch.nn.utils.rnn.pad_sequence(ids, True, 1))
     error = ended_by(refusal(lambda: [model(ids) for ids in loader]))
-    assert error.samples == (1, 3) and "Truncate the input" in str(error)
+    assert error.samples == (1, 3) and "split or truncate" in str(error)
 
 
 @pytest.mark.parametrize("layer", [GCNConv, SAGEConv])

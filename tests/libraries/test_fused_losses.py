@@ -2,6 +2,7 @@
 
 import inspect
 import pickle
+import re
 import sys
 import tempfile
 
@@ -121,7 +122,8 @@ def test_the_message_and_hint_are_those_of_cross_entropy(loss, device, launches_
         expected = refusal(functional.cross_entropy, hidden @ weight.t(), labels)
         assert isinstance(error, IndexError) and (error.value, error.position) == (expected.value, expected.position)
         assert str(error).partition("] is")[2].splitlines()[:2] == str(expected).partition("] is")[2].splitlines()[:2]
-        assert str(error).splitlines()[-1] == str(expected).splitlines()[-1]
+        hint = re.sub(r"pass ignore_index=-?\d+", "replace it with -100 in the labels", str(expected).splitlines()[-1])
+        assert str(error).splitlines()[-1] == hint
     with pytest.raises(torchguard.InvalidInputError, match="is 255"):
         exec(error.reproducer(), {})
 

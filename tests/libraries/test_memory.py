@@ -52,6 +52,19 @@ def test_scene(name, model, tmp_path):
     scenes.check(name, MODELS[model], tmp_path)
 
 
+def test_checkpointing_that_is_idle_in_eval_mode():
+    work = MODELS["llama"]
+    model = work.model()
+    model.gradient_checkpointing_enable()
+    with room_for(4 * GIB):
+        note = note_of(work.loss, model.eval(), work.batch(128))
+        assert "acts only in train mode" in note and "utils.checkpoint" not in note
+        with guarded():
+            work.loss(model.train(), work.batch(128)).backward()
+        model.zero_grad()
+        assert "train mode" not in note_of(work.loss, model, work.batch(4096))
+
+
 @pytest.mark.parametrize("block_is", ["around the loop", "around each try"])
 def test_accelerate_finds_the_same_batch_size(block_is):
     model = ENCODER.model()

@@ -1,3 +1,4 @@
+import peft
 import pytest
 import torch
 import transformers
@@ -46,7 +47,7 @@ def test_trainer_names_the_sample_while_it_accumulates(options, tmp_path):
     data = [{"input_ids": tokens(8)[0], "labels": row % 5} for row in range(240)]
     data[77]["labels"] = 8
     error = refusal(train_classifier, 5, tmp_path, data, gradient_accumulation_steps=4, **options)
-    assert error.samples == (77,) and 'dataset[77] (at batch["labels"][' in str(error) and "stray sample" in str(error)
+    assert error.samples == (77,) and 'dataset[77] (at batch["labels"][' in str(error) and "a rare class" in str(error)
     assert "BertForSequenceClassification.classifier" in str(error)
 
 
@@ -111,8 +112,8 @@ def test_llama_with_flex_attention_and_a_padding_mask(fresh_compiler):
 
 def test_trainer_with_too_few_labels(tmp_path):
     message = str(plain_failure_then_refusal(lambda: train_classifier(2, tmp_path)))
-    assert "Give BertForSequenceClassification.classifier one output for every class (5 or more)" in message
-    assert "num_labels" in message and ".train()" in message and "inside  transformers/" in message
+    assert "set num_labels to 5" in message and "BertForSequenceClassification.classifier" in message
+    assert ".train()" in message and "inside  transformers/" in message
 
 
 def test_trainer_reaches_the_same_loss(tmp_path):
@@ -138,7 +139,7 @@ def test_an_added_token_with_no_resize():
 )
 def test_input_longer_than_the_position_table(call):
     error = plain_failure_then_refusal(lambda: call(gpt2()))
-    assert error.module == "transformer.wpe" and "Truncate" in str(error) and "resize" not in str(error)
+    assert error.module == "transformer.wpe" and "split or truncate" in str(error) and "resize" not in str(error)
 
 
 def test_sampling_from_nan_logits():
@@ -182,3 +183,20 @@ def test_waits_added_to_a_training_step(length, skip, added, gpu_values, stand_i
     plain = waits()
     torchguard.enable(skip=skip)
     assert waits() - plain == added
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_an_overflow_in_a_frozen_layer_under_lora(checkpoints):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 3, "num_attention_heads": 2}
+    base = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=100, **sizes)).half()
+    for layer in (base.model.layers[1].mlp.up_proj, base.model.layers[1].mlp.gate_proj):
+        layer.weight.data.mul_(3e4)
+    if checkpoints:
+        base.gradient_checkpointing_enable()
+    model = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"])).train()
+    with pytest.raises(torchguard.NonFiniteError) as caught, torchguard.guard(finite="step"):
+        model(tokens(8), labels=tokens(8)).loss.backward()
+    source = str(caught.value).splitlines()[1]
+    assert "layers.1" in source and "None" not in source, source
+    assert caught.value.module is None or caught.value.module.endswith("layers.1"), source

@@ -38,7 +38,7 @@ def test_a_label_past_a_detectors_classes(build, layer):
 def test_timms_mixup():
     model, mixup = torchvision.models.resnet18(num_classes=3), timm.data.Mixup(num_classes=3)
     message = str(refusal(lambda: model(mixup(torch.rand(4, 3, 32, 32), torch.tensor([0, 3, 4, 5]))[0])))
-    assert "Give ResNet.fc one output for every class (6 or more)" in message and "num_classes" in message
+    assert "give ResNet.fc 6 outputs, and raise num_classes" in message
 
 
 @pytest.mark.parametrize("name", ["roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool"])

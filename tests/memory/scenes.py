@@ -186,15 +186,19 @@ def training_in_eval_mode(work, folder, mended):
             loss.backward()
 
 
-@scene("long sample", r"longest dataset\[\d+\], in the list")
-def one_long_sample(work, folder, mended):
+def with_one_sample_of(length, work):
     model, size = work.model(), work.batch_size
     samples = [work.make_sample(1)] * (4 * size)
-    samples[3 * size + 1] = work.make_sample(1 if mended else 4)
+    samples[3 * size + 1] = work.make_sample(length)
     loader = DataLoader(samples, size, collate_fn=work.pad)
     with room_for(2 * size_of_a_step(work, model)):
         for batch in loader:
             work.loss(model, batch.cuda()).backward()
+
+
+@scene("long sample", r"longest dataset\[\d+\], in the list")
+def one_long_sample(work, folder, mended):
+    with_one_sample_of(1 if mended else 4, work)
 
 
 @scene("graphs", r"`total` holds the graphs of [45] forward passes")

@@ -14,7 +14,7 @@ from torchguard.memory import allocator
 from torchguard.messages import notes
 
 from ..support import RELEASE, empty, python, script, since
-from .scenes import GIB, MIB, causes_in, guarded, note_of, room_for, rows_of
+from .scenes import GIB, MIB, causes_in, guarded, note_of, room_for, rows_of, with_one_sample_of
 from .workloads import WORKLOADS, with_checkpoints
 
 pytestmark = [
@@ -262,3 +262,8 @@ def test_checkpointing_is_advised_only_where_it_is_off():
     with room_for(GIB):
         assert "utils.checkpoint" in note_of(ENCODER.loss, model, ENCODER.batch())
         assert "utils.checkpoint" not in note_of(ENCODER.loss, with_checkpoints(model, False), ENCODER.batch(256))
+
+
+@pytest.mark.parametrize("length", [4, 16, 64])
+def test_the_longest_sample_is_named_however_early_the_step_fails(length):
+    assert f"longest dataset[{3 * ENCODER.batch_size + 1}]" in note_of(with_one_sample_of, length, ENCODER)

@@ -350,4 +350,4 @@ def test_a_variable_or_a_model_that_was_never_moved():
     assert 'All of Block is on cpu. Call .to("cuda:0")' in note_of(train, Block(), torch.Tensor.cuda)
     assert train(Block().to("cuda:0"), lambda x: x.to("cuda:0")).is_cuda
     on_the_gpu = ones(2).cuda()
-    assert "cpu" not in note_of(lambda: on_the_gpu.numpy())
+    assert note_of(lambda: on_the_gpu.numpy()).splitlines()[-1].startswith("  called")  # and nothing is blamed

@@ -9,6 +9,7 @@ import os
 import random
 import tempfile
 import threading
+import traceback
 from pathlib import Path
 
 import pytest
@@ -49,6 +50,21 @@ def within_a_block(model, ids):
         model(ids)
 
 
+def shown(step):
+    def showing(model, ids):
+        try:
+            step(model, ids)
+        except (IndexError, RuntimeError):
+            traceback.format_exc()
+            raise
+
+    return showing
+
+
+def mismatch(model, ids):
+    model.head(model.table(ids % 5).repeat(1, 1 + int(ids.max() >= 5)))
+
+
 # Each fails if an id is 5 or more.
 REFUSALS = {
     "id": lambda model, ids: model(ids),
@@ -61,8 +77,9 @@ if RELEASE >= (2, 4):
         (model(ids % 5)[:, 0] * (4.5 - ids).sqrt()).sigmoid(), torch.ones(len(ids))
     )
     REFUSALS["not finite"] = not_finite
+SHOWN = {"a refusal that is shown": shown(REFUSALS["label"]), "a mismatch that is shown": shown(mismatch)}
 
-program_that_goes_on = correct_program(devices=CPU, cases=REFUSALS)
+program_that_goes_on = correct_program(devices=CPU, cases={**REFUSALS, **SHOWN})
 
 
 def fails(step, model, ids):

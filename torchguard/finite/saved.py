@@ -55,6 +55,9 @@ class SavedValues:
                 self._values.setdefault((tensor.grad_fn, tensor.output_nr), tensor)
             elif not (tensor.requires_grad or name.startswith(("result", "output", "total_weight"))):
                 constants[name] = tensor
+        for tensor in internals.autograd.inputs_of(internals.autograd.checkpoint_of(node)):
+            if tensor.grad_fn is not None:
+                self._values.setdefault((tensor.grad_fn, tensor.output_nr), tensor)
         if isinstance(node, internals.autograd.CustomBackward):  # it may save values of its own, as compiled code does
             constants.clear()
         if hasattr(node, "variable"):

@@ -99,6 +99,10 @@ def _of_ops(nodes: Sequence[Any], region: Region, models: ModelTree) -> Source:
 
 def _place_of(nodes: Sequence[Any], models: ModelTree) -> tuple[str, Located | None]:
     """In words, and as one layer if they lie in or just after one."""
+    checkpoints = set(filter(None, map(internals.autograd.checkpoint_of, nodes)))
+    member = models.members.get(id(internals.autograd.what_runs_in(*checkpoints))) if len(checkpoints) == 1 else None
+    if member is not None and not any(any(internals.autograd.saved_tensors(node)) for node in nodes):
+        return f", in or next to {Located.of(member)}", Located.of(member)
     layers = weights.Layers(models)
     first, last = layers.near(nodes[0]), layers.near(nodes[-1])
     if last is None or any(ops.op_of(node) == "checkpoint_function" for node in nodes):

@@ -64,16 +64,18 @@ def one_of(sources: Sequence[Source]) -> Source:
     if len(sources) == 1:
         return sources[0]
     shown = [source.what + "".join(f", at {site}" for site in source.lines[:1]) for source in sources]
+    shown = list(dict.fromkeys(shown))
     if len(shown) > _MOST_ALTERNATIVES:
         shown[_MOST_ALTERNATIVES - 1 : -1] = [f"one of {len(shown) - _MOST_ALTERNATIVES:,} others"]
     phases, names, places = ({getattr(source, name) for source in sources} for name in ("phase", "op", "module"))
+    is_one = len(shown) == 1  # as for the same op in a loop
     is_from_a_search = any(source.advice in WITH_THE_OP_LOG for source in sources)
     return Source(
         phases.pop() if len(phases) == 1 else Phase.BACKWARD if Phase.BACKWARD in phases else Phase.FORWARD,
-        "one of these. The others may be harmless, as a NaN is that gets masked",
+        shown[0] if is_one else "one of these. The others may be harmless, as a NaN is that gets masked",
         op=names.pop() if len(names) == 1 else None,
         module=places.pop() if len(places) == 1 else None,
-        more=[("or" if at else "either", text) for at, text in enumerate(shown)],
+        more=[("or" if at else "either", text) for at, text in enumerate(shown) if not is_one],
         advice=TO_FIND_THE_OP if is_from_a_search else None,
         candidates=sources,
     )

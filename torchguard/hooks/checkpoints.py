@@ -46,4 +46,5 @@ def _carry_the_settings(position: int, take: Callable[..., Any], instance: Any, 
                 entered.enter_context(context())
             return function(*args, **kwargs)
 
+    vars(carried)["__wrapped__"] = function
     return take(*args[:position], carried, *args[position + 1 :], **kwargs)

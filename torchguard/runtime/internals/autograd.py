@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 from contextvars import Context
+from types import FunctionType, MethodType
 from typing import Any, Callable, Iterator, NamedTuple
 
 import torch
@@ -115,6 +117,28 @@ def saved_tensors(node: Any) -> Iterator[tuple[str, torch.Tensor]]:
         read = getattr if _SHOWS_HOOKS else _getattr_without_hooks
         values = _attribute_as_tuple(node, "saved_tensors" if name == "tensors" else f"_saved_{name}", read)
         yield from ((name, saved) for saved in values if isinstance(saved, torch.Tensor))
+
+
+def checkpoint_of(node: Any) -> Any:
+    """torch's record of the checkpointed call that made the node, if it is not reentrant and torch is recent."""
+    raws = (raw for name in _saved_names(node.__class__) for raw in _attribute_as_tuple(node, f"_raw_saved_{name}"))
+    hook = next(filter(None, (getattr(raw, "unpack_hook", None) for raw in raws)), None)
+    is_torchs = inspect.isfunction(hook) and hook.__module__ == "torch.utils.checkpoint"
+    return inspect.getclosurevars(hook).nonlocals.get("frame") if hook and is_torchs else None
+
+
+def inputs_of(checkpoint: Any) -> list[torch.Tensor]:
+    saved = (each for each in getattr(checkpoint, "saved_args", ()) if type(each).__name__ == "SavedTensor")
+    inputs = (unless_it_fails(each.unpack) for each in saved if each.unpack_hook is None)
+    return [tensor for tensor in inputs if tensor is not None]
+
+
+def what_runs_in(checkpoint: Any) -> Any:
+    """The function, or the object whose method it is."""
+    function = inspect.getclosurevars(checkpoint.recompute_fn).nonlocals.get("fn")
+    while type(function) is functools.partial or (type(function) is FunctionType and "__wrapped__" in vars(function)):
+        function = function.func if type(function) is functools.partial else vars(function)["__wrapped__"]
+    return function.__self__ if type(function) is MethodType else function
 
 
 def stored_values(node: Any) -> list[Any]:
