@@ -199,4 +199,4 @@ def test_an_overflow_in_a_frozen_layer_under_lora(checkpoints):
         model(tokens(8), labels=tokens(8)).loss.backward()
     source = str(caught.value).splitlines()[1]
     assert "layers.1" in source and "None" not in source, source
-    assert caught.value.module is None or caught.value.module.endswith("layers.1"), source
+    assert caught.value.module is None

@@ -99,17 +99,26 @@ def _of_ops(nodes: Sequence[Any], region: Region, models: ModelTree) -> Source:
 
 def _place_of(nodes: Sequence[Any], models: ModelTree) -> tuple[str, Located | None]:
     """In words, and as one layer if they lie in or just after one."""
-    checkpoints = set(filter(None, map(internals.autograd.checkpoint_of, nodes)))
-    member = models.members.get(id(internals.autograd.what_runs_in(*checkpoints))) if len(checkpoints) == 1 else None
-    if member is not None and not any(any(internals.autograd.saved_tensors(node)) for node in nodes):
-        return f", in or next to {Located.of(member)}", Located.of(member)
     layers = weights.Layers(models)
     first, last = layers.near(nodes[0]), layers.near(nodes[-1])
     if last is None or any(ops.op_of(node) == "checkpoint_function" for node in nodes):
-        return f", somewhere after {first}" if first else "", None
+        return f", somewhere after {first}" if first else _place_of_a_checkpoint(nodes, models), None
     if first != last:
         return f", from {first or 'its start'} to just after {last}", None
     return f", in or just after {first}", first
+
+
+def _place_of_a_checkpoint(nodes: Sequence[Any], models: ModelTree) -> str:
+    """Its frozen layers cannot be told, so one that is trained has to stand for it."""
+    if len(set(filter(None, map(internals.autograd.checkpoint_of, nodes)))) != 1:
+        return ""
+    leaves = (
+        each for node in nodes for each in internals.autograd.next_nodes(node) if internals.autograd.is_a_leaf(each)
+    )
+    layers = (weights.owner_of(leaf.variable, models)[1] for leaf in leaves)
+    return next(
+        (f", somewhere in or next to the checkpointed call that runs {each.name}" for each in layers if each), ""
+    )
 
 
 def _of_given(given: Given, models: ModelTree, region: Region) -> Source:

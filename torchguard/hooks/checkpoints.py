@@ -46,5 +46,4 @@ def _carry_the_settings(position: int, take: Callable[..., Any], instance: Any, 
                 entered.enter_context(context())
             return function(*args, **kwargs)
 
-    vars(carried)["__wrapped__"] = function
     return take(*args[:position], carried, *args[position + 1 :], **kwargs)

@@ -6,7 +6,6 @@ import functools
 import inspect
 import sys
 from contextvars import Context
-from types import FunctionType, MethodType
 from typing import Any, Callable, Iterator, NamedTuple
 
 import torch
@@ -130,15 +129,7 @@ def checkpoint_of(node: Any) -> Any:
 def inputs_of(checkpoint: Any) -> list[torch.Tensor]:
     saved = (each for each in getattr(checkpoint, "saved_args", ()) if type(each).__name__ == "SavedTensor")
     inputs = (unless_it_fails(each.unpack) for each in saved if each.unpack_hook is None)
-    return [tensor for tensor in inputs if tensor is not None]
-
-
-def what_runs_in(checkpoint: Any) -> Any:
-    """The function, or the object whose method it is."""
-    function = inspect.getclosurevars(checkpoint.recompute_fn).nonlocals.get("fn")
-    while type(function) is functools.partial or (type(function) is FunctionType and "__wrapped__" in vars(function)):
-        function = function.func if type(function) is functools.partial else vars(function)["__wrapped__"]
-    return function.__self__ if type(function) is MethodType else function
+    return [tensor for tensor in inputs if isinstance(tensor, torch.Tensor)]
 
 
 def stored_values(node: Any) -> list[Any]:
