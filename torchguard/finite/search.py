@@ -92,6 +92,7 @@ def _of_ops(nodes: Sequence[Any], region: Region, models: ModelTree) -> Source:
         region.has_unseen_input
     )
     where, layer = _place_of(nodes or region.nodes, models)
+    where = where or _place_of_a_checkpoint(region.nodes, models)
     what = f"the forward pass{where}" + (f": values stop being finite at {listing(shown, 'or')}" if shown else "")
     is_certain = len(names) == len(shown) == 1 and names[0] not in _HIDE_THEIR_OPS
     return Source(Phase.FORWARD, what, names[0] if is_certain else None, layer)
@@ -102,7 +103,7 @@ def _place_of(nodes: Sequence[Any], models: ModelTree) -> tuple[str, Located | N
     layers = weights.Layers(models)
     first, last = layers.near(nodes[0]), layers.near(nodes[-1])
     if last is None or any(ops.op_of(node) == "checkpoint_function" for node in nodes):
-        return f", somewhere after {first}" if first else _place_of_a_checkpoint(nodes, models), None
+        return f", somewhere after {first}" if first else "", None
     if first != last:
         return f", from {first or 'its start'} to just after {last}", None
     return f", in or just after {first}", first
