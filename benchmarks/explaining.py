@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import torchguard
+from torchguard import failures
 
 from .timing import guarded, interleaved
 
@@ -20,6 +21,7 @@ def failing_steps(modules, corpus):
     optimizer.step()
 
     def step(block):
+        failures.forget()  # or a line that fails again would get no note
         with contextlib.suppress(torch.cuda.OutOfMemoryError), block():
             output = model(batch)
             output.new_empty(2**40)

@@ -1,6 +1,8 @@
 """An error has its notes wherever the program shows it, once, and costs nothing if it is never shown."""
 
 import builtins
+import contextlib
+import doctest
 import gc
 import logging
 import traceback
@@ -154,3 +156,41 @@ def test_a_variable_that_has_moved_on_is_not_shown_for_an_earlier_error():
             return error
 
     assert "float32[3, 5]" in shown(once())
+
+
+def test_a_doctest_sees_torchs_own_text():
+    with pytest.raises(RuntimeError) as caught:
+        fail()
+    text = f">>> fail()\nTraceback (most recent call last):\nRuntimeError: {caught.value}\n"
+    example = doctest.DocTestParser().get_doctest(text, {"fail": fail}, "example", "example", 0)
+    torchguard.enable()
+    assert doctest.DocTestRunner().run(example) == (0, 1)
+
+
+def test_errors_that_leave_a_block_are_bounded_too(asked):
+    for _ in range(100):
+        with contextlib.suppress(RuntimeError), torchguard.guard():
+            fail()
+    assert len(asked) == 20
+
+
+def test_a_model_that_was_converted_on_the_way_out_is_not_described():
+    def run():
+        model = torch.nn.Linear(2, 2)
+        try:
+            model(torch.ones(2).double())
+        finally:
+            model.eval()
+
+    def run_and_convert():
+        model = torch.nn.Linear(2, 2)
+        try:
+            model(torch.ones(2).double())
+        finally:
+            model.double()
+
+    torchguard.enable()
+    for program, has_a_note in ((run, True), (run_and_convert, False)):
+        with pytest.raises(RuntimeError) as caught:
+            program()
+        assert (NOTE in shown(caught.value)) == has_a_note

@@ -27,11 +27,12 @@ from .state.internal_errors import attempt
 Explainer = Callable[[BaseException], Optional[str]]
 
 _LOADING = "loading samples again"
-_SECONDS_FOR_A_LINE = 0.25  # on all the errors from there that the program shows itself
+_SECONDS_FOR_A_LINE = 0.25  # on all the errors from there that the program may go on from
+_ALWAYS_AT_A_BLOCK = 20  # as for a search for the batch size that fits
 _MOST_LINES = 10_000
 _MOST_IN_A_GROUP = 15  # as many as Python shows
 
-_seconds_spent: dict[int, float] = {}  # by the hash of an error's type and traceback
+_spent: dict[int, tuple[int, float]] = {}  # errors and seconds, by the hash of an error's type and traceback
 
 
 class Observer(Protocol):
@@ -64,12 +65,19 @@ def stop_listening() -> None:
 
 
 def explain(error: BaseException) -> None:
-    """An error may come here many times, as it leaves one block after another."""
+    """In full, for an error that nobody has caught."""
     if not isinstance(error, Exception):
         return
     with heap.collector_off():  # garbage is evidence, and even an import may start a collection
         tracebacks.trim(error)
         _add_notes(error)
+
+
+def explain_at_a_block(error: BaseException) -> None:
+    """Once the block is left, the guard may be off when the error is shown."""
+    if isinstance(error, Exception):
+        tracebacks.trim(error)
+        _explain_within_budget(error, _ALWAYS_AT_A_BLOCK)
 
 
 def _add_notes(error: BaseException) -> None:
@@ -93,29 +101,29 @@ def _once(feature: features.Feature) -> Explainer:
     return explain_error
 
 
-def _explain_within_budget(error: BaseException) -> None:
-    """A loop may log the same failure for ever."""
+def _explain_within_budget(error: BaseException, always: int = 1) -> None:
+    """A loop may fail in the same way for ever. The first few errors are explained however long that takes."""
     lines = hash((type(error), *((id(frame.f_code), line) for frame, line in traceback.walk_tb(error.__traceback__))))
-    spent, start = _seconds_spent.get(lines, 0.0), time.monotonic()
-    if spent < _SECONDS_FOR_A_LINE:
-        if len(_seconds_spent) >= _MOST_LINES:
+    (count, seconds), start = _spent.get(lines, (0, 0.0)), time.monotonic()
+    if count < always or seconds < _SECONDS_FOR_A_LINE:
+        if len(_spent) >= _MOST_LINES:
             forget()
         with heap.collector_off():
             _add_notes(error)
-        _seconds_spent[lines] = spent + time.monotonic() - start
+        _spent[lines] = count + 1, seconds + time.monotonic() - start
 
 
 def forget() -> None:
-    _seconds_spent.clear()
+    _spent.clear()
 
 
 def load_again(error: BaseException) -> list[str]:
     """The new notes. Only for an error that has ended the program or the cell, since this runs the program's code."""
-    known = len(notes.own_notes(error))
+    known = notes.own_notes(error)
     if isinstance(error, Exception) and not notes.has_said(error, _LOADING):
         notes.mark_as_said(error, _LOADING)
         _ask_each([feature.explain_ending for feature in features.loaded], error)
-    return notes.own_notes(error)[known:]
+    return [note for note in notes.own_notes(error) if note not in known]
 
 
 def finish() -> None:

@@ -36,7 +36,7 @@ def stop(settings: Policy, error: BaseException | None = None) -> None:
         return
     if not settings.wait and (explained := postmortem.kernel_error(error)):
         raise explained from error
-    failures.explain(error)
+    failures.explain_at_a_block(error)
 
 
 def release() -> None:

@@ -90,7 +90,7 @@ def test_one_check_serves_all_that_follows_from_the_inputs(dynamic):
     _, code = run_and_get_code(lambda: compiled(*batch("cpu")).backward())
     assert [each.count("torchguard.enforce_rules.default(") for each in code] == [1, 0]
     assert report.checks == {"embedding": 2, "cross_entropy": 1, "index": 1}
-    assert "Truncate" in str(refusal(compiled, *batch("cpu", length=9)))
+    assert "split or truncate" in str(refusal(compiled, *batch("cpu", length=9)))
 
 
 def test_an_index_that_is_looked_up_is_checked_after_its_lookup():

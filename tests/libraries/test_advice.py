@@ -75,6 +75,13 @@ def an_added_token():
     assert model(ids).last_hidden_state.isfinite().all() and model.get_input_embeddings().weight[:50].equal(known)
 
 
+@scene("_model_has_no_such_segment", "Leave out token_type_ids", a_third_segment)
+def segments_for_a_model_without_them():
+    model, ids = bert(type_vocab_size=1), torch.tensor([[1, 2]])
+    yield lambda: model(ids, token_type_ids=torch.tensor([[0, 1]]))
+    assert model(ids).last_hidden_state.isfinite().all()
+
+
 def detect(classes, labels, box=(2.0, 2, 20, 22)):
     trunk = torch.nn.Conv2d(3, 4, 4, stride=4)
     trunk.out_channels = 4
@@ -136,6 +143,17 @@ def test_the_file_of_an_image_that_cannot_be_loaded(tmp_path):
     assert f'dataset[1] (path "{tmp_path}/cats/1.jpg")' in said_in(failure_of(lambda: list(DataLoader(folder))))
 
 
+def test_and_where_no_variable_has_the_path(tmp_path):
+    class Permuted(torch.utils.data.Dataset):
+        def __getitem__(self, index):
+            return Image.open(tmp_path / "cats" / f"{1 - index}.jpg").convert("L").size
+
+    image_folder(tmp_path, "cats")
+    (tmp_path / "cats" / "1.jpg").write_bytes((tmp_path / "cats" / "1.jpg").read_bytes()[:640])
+    said = said_in(failure_of(lambda: list(DataLoader(Permuted(), sampler=[1, 0]))))
+    assert f'dataset[0] (path "{tmp_path}/cats/1.jpg")' in said
+
+
 @pytest.mark.parametrize(
     "mix", [lambda table: table.shuffle(1), lambda table: table.train_test_split(2, seed=1)["train"]]
 )
@@ -143,6 +161,24 @@ def test_the_row_behind_a_shuffled_table(mix):
     table = mix(datasets.Dataset.from_dict({"label": [7 if row == 21 else row % 3 for row in range(40)]}))
     error = refusal(lambda: [test_advice.classify(batch["label"], 3)() for batch in DataLoader(table, 8)])
     assert "(row 21 of the original table)" in str(error) and table[error.samples[0]]["label"] == 7
+
+
+@pytest.mark.parametrize("is_on_disk", [False, True])
+@pytest.mark.parametrize(
+    "renumber", [lambda table: table.select(range(8, 40)), lambda table: table.shuffle(2).map(lambda row: {"id2": 0})]
+)
+def test_a_row_that_was_renumbered_is_not_called_the_original(renumber, is_on_disk, tmp_path):
+    table = datasets.Dataset.from_dict({"label": [7 if row == 21 else row % 3 for row in range(40)]})
+    if is_on_disk:
+        table.save_to_disk(tmp_path)
+        table = datasets.load_from_disk(tmp_path)
+
+    def said_of(table):
+        return str(refusal(lambda: [test_advice.classify(batch["label"], 3)() for batch in DataLoader(table, 8)]))
+
+    assert "(row 21 of the original table)" in said_of(table.shuffle(1))
+    row = list(renumber(table)["label"]).index(7)
+    assert f"(row {row} of the table as its last map()" in said_of(renumber(table).shuffle(1))
 
 
 class FromAFrame(torch.utils.data.Dataset):
@@ -175,6 +211,7 @@ def test_an_empty_label_cell(make, holder):
 
     assert f'"label" is missing in {holder}[27]' in said_in(failure_of(lambda: train(frame)))
     assert "is missing" not in said_in(failure_of(lambda: train(frame.dropna())))
+    assert "is missing" not in said_in(failure_of(lambda: train(frame.assign(other_label=frame["label"], label=1.0))))
     assert train(frame.dropna().astype(int)) and model.config.problem_type == "single_label_classification"
 
 

@@ -128,5 +128,5 @@ def test_so_is_that_on_a_mismatch(tmp_path):
     model.training_step = lambda batch: model.extras[0](model.encoder(batch)).sum()
     with pytest.raises(RuntimeError) as caught, guarded():
         trainer(tmp_path).fit(model)
-    (note,) = notes.own_notes(caught.value)
+    note, _of_the_batch = notes.own_notes(caught.value)
     assert "Trained.extras[0] is in a plain list, so it stayed on cpu" in note

@@ -18,6 +18,7 @@ from torchguard.messages import notes
 from ..support import ON_STAND_IN, ended_by
 
 MIB, GIB = 1 << 20, 1 << 30
+_WORKSPACES = 16 * MIB  # of cuBLAS, on two threads
 UNITS = {"MiB": MIB, "GiB": GIB}
 
 # The words by which a note names each cause.
@@ -26,7 +27,7 @@ CAUSES = {
     "long sample": "Split such samples",
     "graphs": "holds the graphs of",
     "results": "similar items|Each cat makes",
-    "evaluation": "is in eval mode, but gradients are on",
+    "evaluation": "but gradients are on",
     "untrained": "that no optimizer has",
     "idle": "the failing call does not use",
     "pools": "The private pools",
@@ -119,7 +120,7 @@ def rows_of(note):
 def share_accounted_for(note):
     rows = rows_of(note)
     allocated = sum(size for label, size in rows.items() if label not in ("asked for", "cache", "free", "not torch's"))
-    return 1 - rows.get("unknown", 0) / allocated
+    return 1 - max(0, rows.get("unknown", 0) - _WORKSPACES) / allocated
 
 
 SCENES = {}
@@ -177,7 +178,7 @@ def a_batch_that_fits_only_the_forward_pass(work, folder, mended):
         loss.backward()
 
 
-@scene("batch and evaluation", r"\A(?![\s\S]*no_grad)")
+@scene("batch", r"\A(?![\s\S]*no_grad)")
 def training_in_eval_mode(work, folder, mended):
     model = work.model().eval()
     with room_for(2 * size_of_a_step(work, model)):
@@ -248,7 +249,7 @@ def outputs_that_are_kept_after_their_backward_pass(work, folder, mended):
             outputs.append(features[:1].detach().cpu() if mended else features)
 
 
-@scene("batch and evaluation", "which inference does not need")
+@scene("batch and evaluation", r"is in eval mode.* use torch.no_grad")
 def evaluation_with_gradients(work, folder, mended):
     model = work.model()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)

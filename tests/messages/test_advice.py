@@ -25,6 +25,7 @@ NEED_A_LIBRARY = {  # see tests/libraries/test_advice.py
     "_token_is_past_the_vocabulary",
     "_detector_counts_the_background",
     "_layer_kept_another_graph",
+    "_model_has_no_such_segment",
 }
 
 
@@ -105,6 +106,36 @@ def an_interpolated_mask():
     assert F.interpolate(drawn(), size=(45, 45), mode=found[1]).unique().tolist() == [0, 6, 11]
 
 
+@scene("_has_one_output", r"always 0.* (\d) outputs", classify([0, 1, 2], 2))
+def one_logit():
+    found = yield classify(TRUTH % 2, 1)
+    assert "ignore" not in found.string and learns(TRUTH % 2, int(found[1]), TRUTH % 2)
+
+
+@scene("_binary_mask_was_smoothed", r"mask > (127)", classify([[0, 1, 255]], 2))
+def a_smoothed_binary_mask():
+    mask = (drawn() > 0).float()
+    smooth, exact = (
+        F.interpolate(each, size=(128, 128), mode=mode)[0]
+        for each, mode in ((mask * 255, "bilinear"), (mask, "nearest"))
+    )
+    found = yield classify(smooth.long(), 2)
+    assert ((smooth > int(found[1])).float() == exact).all()
+
+
+@scene("_label_is_minus_1", "compute no loss where that leaves no label", classify([0, -1], 3))
+def a_split_without_labels():
+    batches = [torch.full((8,), -1), with_every_fifth(-1)]
+    yield classify(batches[0], 3)
+    assert all(classify(labels, 3, ignore_index=-1)().isfinite() for labels in batches if (labels != -1).any())
+
+
+@scene("_label_is_rare", "no label 0, subtract (1)", classify([*range(31), 102], 102))
+def many_classes_from_one():
+    found = yield classify([*range(1, 32), 102], 102)
+    assert classify(torch.arange(1, 103) - int(found[1]), 102)().isfinite()
+
+
 @scene("_label_is_255", r"unlabelled, pass ignore_index=(255)", classify([0, 255], 3, ignore_index=2))
 def unlabelled_pixels():
     found = yield classify(with_every_fifth(255), 3)
@@ -135,7 +166,7 @@ def minus_one_is_unlabelled():
     assert learns(with_every_fifth(-1), 3, ignore_index=int(found[1]))
 
 
-@scene("_labels_start_at_one", "If none in the dataset is 0, subtract (1)", classify([0, 1, 2, 3] * 5, 3))
+@scene("_labels_start_at_one", "they start at 1, so subtract (1)", classify([0, 1, 2, 3] * 5, 3))
 def labels_from_one():
     found = yield classify(TRUTH + 1, 3)
     assert learns(TRUTH + 1 - int(found[1]), 3)
@@ -212,11 +243,11 @@ def an_unknown_category():
     assert len(nn.Embedding(11, 1)(codes.masked_fill(codes == -1, 10)).unique()) == 3
 
 
-@scene("_sequence_is_too_long", r"longer than the (\d+) .*: split", look_up([[3, 1, 4, 19]], 16))
+@scene("_sequence_is_too_long", r"is (\d+) too long .*: split", look_up([[3, 1, 4, 19]], 16))
 def a_long_text():
     text = torch.arange(20)
     found = yield look_up(torch.arange(len(text))[None], 16)
-    assert sum(len(look_up(torch.arange(len(part)), 16)()) for part in text.split(int(found[1]))) == len(text)
+    assert sum(len(look_up(torch.arange(len(part)), 16)()) for part in text.split(20 - int(found[1]))) == len(text)
 
 
 @scene("_sequence_is_too_long", r"If they are ids, the table needs (\d+) rows", look_up([[3, 1, 4, 19]], 16))
@@ -242,6 +273,15 @@ def a_filtered_graph():
     features, kept, edges = torch.randn(5, 2), torch.tensor([0, 2, 4]), torch.tensor([0, 4])
     yield lambda: features[kept][edges]
     assert features[kept][torch.searchsorted(kept, edges)].equal(features[edges])
+
+
+@scene(
+    "_edge_past_the_last_node", "from 1, subtract (1)", lambda edges=(0, 7): torch.ones(3)[list(edges)], needs=(2, 4)
+)
+def nodes_from_one():
+    features, edges = torch.randn(3, 2), torch.tensor([1, 2, 3])
+    found = yield lambda: features[edges]
+    assert features[edges - int(found[1])].equal(features)
 
 
 def gather(index):

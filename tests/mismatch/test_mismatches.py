@@ -351,3 +351,28 @@ def test_a_variable_or_a_model_that_was_never_moved():
     assert train(Block().to("cuda:0"), lambda x: x.to("cuda:0")).is_cuda
     on_the_gpu = ones(2).cuda()
     assert note_of(lambda: on_the_gpu.numpy()).splitlines()[-1].startswith("  called")  # and nothing is blamed
+
+
+@since(2, 4)
+def test_a_view_that_splits_a_taggers_positions():
+    def tag(width):
+        states, labels = nn.Linear(5, 32)(ones(8, 10, 5)), torch.zeros(8, 10, dtype=torch.long)
+        return F.cross_entropy(nn.Linear(width, 4)(states.reshape(-1, width)), labels.view(-1))
+
+    assert tag(int(re.search(r"reshape\(-1, (\d+)\), and give", note_of(tag, 16))[1])).isfinite()
+
+
+@pytest.mark.cuda
+def test_what_has_to_be_trained_is_not_told_to_be_copied():
+    def scale(needs_a_gradient):
+        x, weight = ones(3).cuda(), ones(3, requires_grad=needs_a_gradient)
+        return x * weight
+
+    class Inline(nn.Module):
+        def forward(self, x):
+            layer = nn.Linear(3, 3)
+            return layer(x)
+
+    assert "use what .to" in note_of(scale, False) and "use what .to" not in note_of(scale, True)
+    assert "make it in __init__" in note_of(Inline(), ones(3).cuda())
+    assert "__init__" not in note_of(nn.Linear(3, 3), ones(3).cuda())

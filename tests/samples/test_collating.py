@@ -111,8 +111,9 @@ def test_where_all_differ_nobody_is_named(batch_size):
     assert notes.samples_named_in(error) == ()
 
 
-def test_a_collate_functions_own_bug_gains_nothing():
-    assert not notes.notes_of(failure_of(samples(label=None), 8, collate_fn=lambda batch: batch["image"]))
+def test_a_collate_functions_own_bug_blames_no_sample():
+    said = said_in(failure_of(samples(label=None), 8, collate_fn=lambda batch: batch["image"]))
+    assert "the samples 0 to 7" in said and "dataset[" not in said
 
 
 def test_an_iterable_dataset():
@@ -137,3 +138,14 @@ def test_an_error_that_the_program_catches_loads_nothing_again():
     assert calls == [8]
     failure_of(Texts(), 8, collate_fn=collate)
     assert calls[2:]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_one_that_is_shown_names_what_is_at_hand(workers):
+    with pytest.raises((TypeError, RuntimeError)) as caught, torchguard.guard():
+        list(batches := iter(DataLoader(samples(label=None), 4, num_workers=workers)))
+    stop_workers(batches)
+    said = said_in(caught.value)
+    assert said.count("could not be collated") == 1 and "it has the samples 4, 5, 6, 7" in said
+    assert ('dataset[6]: sample["label"] is None' in said) == (not workers)
+    assert said_in(ended_by(caught.value)).count("could not be collated") == 1

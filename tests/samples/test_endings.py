@@ -80,7 +80,7 @@ def test_an_error_that_ends_the_program_names_its_sample(name, tmp_path):
 @pytest.mark.parametrize("name", NOT_ENDED)
 def test_any_other_loads_nothing(name, tmp_path):
     finished = python(script(tmp_path, START + NOT_ENDED[name]))
-    assert finished.returncode == 0 and "with the samples 16, 17" in finished.stderr
+    assert finished.returncode == 0 and "with the samples 16 to 23" in finished.stderr
     assert finished.stdout.count("loading 21.") == 1
 
 

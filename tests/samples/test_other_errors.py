@@ -1,5 +1,7 @@
 """From an error that is not the guard's to its batch, and from a sample to its file."""
 
+import json
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -52,6 +54,40 @@ def test_the_batch_and_its_samples(run):
 
 def test_also_where_the_loader_is_ahead_of_the_loop():
     assert "batch 3 of this pass" in said_of(fetched_ahead)
+
+
+def in_a_window():
+    window = []
+    for x in rows():
+        window.append(x)
+        if len(window) == 4:
+            Picky()(torch.cat(window))
+
+
+def beside_another_loader():
+    for x, other in zip(rows(), DataLoader(torch.arange(100.0, 200)[:, None], 8)):
+        Picky()(torch.cat([x, other]))
+
+
+@pytest.mark.parametrize("run, count", [(in_a_window, 4), (beside_another_loader, 2)])
+def test_all_the_batches_that_the_model_was_given(run, count):
+    said = said_of(run)
+    assert "one of these" in said and "the samples 16 to 23" in said and said.count("of this pass") == count
+
+
+def test_a_batch_that_the_call_was_not_given_as_it_came_is_in_doubt():
+    def run():
+        for x in rows():
+            changed = x + 1
+            Picky()(changed)
+
+    assert "perhaps batch 3" in said_of(run) and "perhaps" not in said_of(in_a_loop)
+
+
+def test_the_attributes_of_an_error_still_go_into_json():
+    with pytest.raises(torchguard.InvalidInputError) as caught, torchguard.guard():
+        [F.cross_entropy(torch.zeros(8, 15), y) for y in DataLoader(torch.arange(16), 8)]
+    assert json.loads(json.dumps(vars(caught.value)))["samples"]
 
 
 OTHER = torch.full((8, 1), 21.0)
@@ -117,7 +153,7 @@ def test_the_sample_that_sets_a_size_is_named_if_none_so_long_has_passed(lengths
             return x + torch.ones(16 if calls[1:] else 1)
 
     said = said_of(lambda: [Model()(x) for x in loader])
-    assert "batch 2 of this pass" in said and ("dataset[4] (length" in said) == ("truncate" in said) == is_named
+    assert "batch 2 of this pass" in said and ("dataset[4] (length" in said) == is_named and "truncate" not in said
 
 
 def train(model, count, **options):
@@ -142,7 +178,7 @@ class Squeezed(nn.Module):
 
 def test_or_in_a_squeeze():
     said = said_of(train, Squeezed(), 9)
-    assert "give it a `dim`" in said and "drop_last" not in said
+    assert "give that a `dim`" in said and "drop_last" not in said
     assert len(train(Squeezed(1), 9)) == 3
 
 

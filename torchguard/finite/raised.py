@@ -22,7 +22,9 @@ _ERRORS_ABOUT_VALUES = (ValueError, AssertionError, ArithmeticError, RuntimeErro
 _MENTIONS_IT = re.compile(
     r"(?i)\b(nans?|inf|infs|infinity|(non-?|in)?finite|invalid (numeric|values)|converge|definite)\b"
 )
-_ABOUT_SOMETHING_ELSE = re.compile(r"(?i)shape|size|dimension|device|dtype|type\b|\bgrad|\bindex|memory")
+_ABOUT_SOMETHING_ELSE = re.compile(
+    r"(?i)shape|size|dimension|device|dtype|type\b|\bgrad|\bindex|memory|literal|convert"
+)
 _TEST_OF_VALUES = re.compile(r"\b(all|any|isnan|isinf|isfinite|allclose)\(")
 _MOST_FRAMES = 3
 _MOST_TENSORS = 256

@@ -70,10 +70,11 @@ def is_in_a_loop(place: Place) -> bool:
     return any(isinstance(statement, (ast.For, ast.AsyncFor, ast.While)) for statement in enclosing_statements(place))
 
 
-def names_at_work(place: Place) -> set[str]:
+def names_at_work(place: Place, with_loops: bool) -> set[str]:
     """The function's arguments, the variables of the loops around the statement, and those in the statement."""
     code, statements = place.frame.f_code, enclosing_statements(place)
-    parts: list[ast.AST] = [each.target for each in statements if isinstance(each, (ast.For, ast.AsyncFor))]
+    loops = [each for each in statements if with_loops and isinstance(each, (ast.For, ast.AsyncFor))]
+    parts: list[ast.AST] = [loop.target for loop in loops]
     parts += _evaluated_in(statements[-1]) if statements else []
     arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + bin(code.co_flags & _STARS).count("1")]
     return {*arguments, *(node.id for part in parts for node in ast.walk(part) if isinstance(node, ast.Name))}
@@ -85,6 +86,26 @@ def may_bind_again(place: Place, name: str) -> bool:
         step for step in dis.Bytecode(place.frame.f_code) if "STORE" in step.opname and name in step.argrepr.split(", ")
     )
     return any(step.offset > place.instruction or is_in_a_loop(place) for step in stores)
+
+
+def of_the_loop_or_function(place: Place) -> tuple[str, bool]:
+    """The source of the innermost around the place, or else of the file; and whether it is a loop."""
+    lines = linecache.getlines(place.site.file, place.frame.f_globals)
+    for each in reversed(enclosing_statements(place)):
+        if isinstance(each, (ast.For, ast.AsyncFor, ast.While, ast.FunctionDef, ast.AsyncFunctionDef)):
+            return "".join(lines[each.lineno - 1 : each.end_lineno]), not hasattr(each, "args")
+    return "".join(lines), False
+
+
+def cleanup_after(place: Place) -> str:
+    """The source of the `except` and `finally` blocks that the frame has been through since it was there."""
+    if place.frame.f_lasti == place.instruction:
+        return ""
+    tries = (each for each in enclosing_statements(place) if isinstance(each, ast.Try))
+    around = (each for each in tries if any(_spans(statement, place.line) for statement in each.body))
+    blocks: list[Any] = [part for each in around for part in (*each.handlers, *each.finalbody)]
+    lines = (line for part in blocks for line in range(part.lineno, part.end_lineno + 1))
+    return "\n".join(place.site._replace(line=line).source() for line in lines if line <= place.frame.f_lineno)
 
 
 def _spans(node: ast.AST, line: int) -> bool:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
+
 from torch import Tensor, float64
 from torch.nn import Module, Parameter
 
-from ..introspect import objects, operands
-from ..introspect.failed_call import op_at
+from ..introspect import objects, operands, source
+from ..introspect.failed_call import FailedCall, op_at
 from ..messages.text import listing
 from ..runtime import stack
 from . import needs
@@ -18,6 +20,7 @@ _BLOWN_UP = 8  # times the largest operand
 _LEAST_STEP = 0.25  # of the memory, for the batch to be what fills it
 _LEAST_ROOM = 0.1  # of the memory, for a smaller batch to fit
 _MOST_LAYERS = 3
+_TRAINS = re.compile(r"backward|autograd|\bgrad\(|\.step\(|train_?(ing_)?step")
 _ATTENTION = "scaled_dot_product_attention"
 
 
@@ -100,15 +103,16 @@ def of_the_batch(oom: OomContext) -> str | None:
     subject = "One sample is too large" if has_one_sample else "The batch is too large"
     text = f"{subject}: before it failed, the step had asked for {amount(size)} on top of the model."
     cures = ["Use smaller samples"] if has_one_sample else ["Use fewer or smaller samples in a batch"]
-    if oom.call.backward_frame is None and (resting := _in_eval_mode(oom)) and 2 * breakdown.of_activations > size:
-        kept = f"keeps {amount(breakdown.of_activations)} for a backward pass, which inference does not need"
-        return f"{resting} is in eval mode, but gradients are on, so it {kept}.\n{text} {cures[0]}."
     if oom.optimizers and not has_one_sample:
         cures[0] += ", and accumulate the gradients of several batches"
     layers = [f"{name} ({amount(held)})" for name, held in breakdown.largest_layers()[:_MOST_LAYERS]]
     if layers and not breakdown.is_checkpointed and 2 * breakdown.of_activations > size:
         cures.append(f"Or use torch.utils.checkpoint: the most activations are in {listing(layers)}")
-    return " ".join([text, *(f"{cure}." for cure in cures)])
+    text = " ".join([text, *(f"{cure}." for cure in cures)])
+    if 2 * breakdown.of_activations > size and (sign := _sign_of_inference(oom)):
+        kept = f"gradients are on, so {amount(breakdown.of_activations)} is kept for a backward pass"
+        return f"{sign}, but {kept}. If none follows, use torch.no_grad().\nOtherwise: {text}"
+    return text
 
 
 def _has_one_sample(oom: OomContext) -> bool:
@@ -119,8 +123,22 @@ def _has_one_sample(oom: OomContext) -> bool:
     return bool(given) and all(len(tensor) == 1 for tensor in given)
 
 
-def _in_eval_mode(oom: OomContext) -> str | None:
-    """`from_pretrained` leaves a model so, and people train it so. It is a fact, and settles nothing."""
+def _sign_of_inference(oom: OomContext) -> str | None:
+    """It settles nothing: `from_pretrained` leaves a model in eval mode, and people train it so."""
+    if oom.call.backward_frame is not None or _may_train(oom.call):
+        return None
     models = [model for model in oom.owners.modules_of(oom.at_work) if next(Module.parameters(model), None) is not None]
-    is_resting = len(models) == 1 and not models[0].training
-    return oom.owners.labels[oom.owners.tree.name_of(models[0])] if is_resting else None
+    if len(models) == 1 and not models[0].training:
+        return f"{oom.owners.labels[oom.owners.tree.name_of(models[0])]} is in eval mode"
+    return None if oom.optimizers or any(oom.breakdown.gradients.values()) else "There is no optimizer"
+
+
+def _may_train(call: FailedCall) -> bool:
+    """By the source around the call of the model, out to the innermost loop."""
+    for place in (place for place in call.programs_places if place.frame not in call.forward_frames):
+        text, is_a_loop = source.of_the_loop_or_function(place)
+        if _TRAINS.search(text) or is_a_loop:
+            return bool(_TRAINS.search(text))
+        if place.frame.f_code.co_name == "<module>":
+            break
+    return False

@@ -44,7 +44,7 @@ def _causes(oom: OomContext, samples: Samples) -> tuple[list[str], notes.SampleI
         return [hopeless], None
     wasted, idle = waste.causes(oom), waste.of_idle_models(oom)
     outsized = samples.outsized_batch(oom.call) if demand.fills_the_card(oom) else None
-    if making := needs.of_loading(oom) or needs.of_building_a_model(oom):
+    if making := (None if wasted else needs.of_loading(oom)) or needs.of_building_a_model(oom):
         found: list[str | None] = [making, *wasted, idle]
     elif outsized is not None:
         return [outsized.text, *wasted], outsized.info

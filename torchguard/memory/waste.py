@@ -26,7 +26,10 @@ _OWN_CONTEXT = GIB  # about the most that CUDA and its libraries take in a proce
 
 def causes(oom: OomContext) -> list[str]:
     """The largest first. Without any one of them, the rest of the step would fit as far as that can be foreseen."""
-    found = [*_of_other_processes(oom), *_of_the_cache(oom), *_of_garbage(oom), *_of_variables(oom)]
+    found = [*_of_other_processes(oom), *_of_garbage(oom), *_of_variables(oom)]
+    may_grow = (held for held in oom.breakdown.held if held.role in (Role.GRAPHS, Role.RESULTS))
+    if not any(_is_enough(oom, held.size) for held in may_grow):  # or else it would fill the cache's room too
+        found += _of_the_cache(oom)
     enough = [(size, text) for size, text in found if _is_enough(oom, size)]
     return [text for _, text in sorted([*enough, *_of_untrained_models(oom)], reverse=True)]
 
@@ -87,7 +90,8 @@ def of_idle_models(oom: OomContext) -> str | None:
     holds, it = ("hold", "them") if idle[1:] else ("holds", "it")
     return (
         f"{listing(idle[:_MOST_NAMES], total=len(idle))} {holds} {amount(size)} of weights, gradients or state that "
-        f"the failing call does not use. If the program is done with {it}, delete {it} first."
+        f"the failing call does not use. If the program is done with {it}, delete {it} first. If not, the models "
+        "leave each other too little room: make them smaller, or keep on the CPU what is not running."
     )
 
 

@@ -51,6 +51,12 @@ class Clues(NamedTuple):
 
     @property
     def leave_it_out(self) -> str:
+        if self.stats.count and not self.stats.valid and self.finding.requirement.ignore is not None:
+            return f"{self._way_to_ignore_it}, and compute no loss where that leaves no label, as it does here"
+        return self._way_to_ignore_it
+
+    @property
+    def _way_to_ignore_it(self) -> str:
         """A library's call takes no argument of the user's, and an op ignores only one value."""
         requirement, sites = self.finding.requirement, self.finding.call_site.sites()
         if requirement.ignore is None:
@@ -76,6 +82,14 @@ def _was_nan(clues: Clues) -> str | None:
     return "That is what NaN becomes as an integer. Look for a missing value in the data, such as an empty cell."
 
 
+def _has_one_output(clues: Clues) -> str | None:
+    if clues.size != 1 or clues.stats.few != [1] or clues.finding.requirement.kind is not Kind.LABEL:
+        return None
+    return (
+        f"With one class, this loss is always 0. For labels of 0 and 1, {clues.widen_to(2)}, or use BCEWithLogitsLoss."
+    )
+
+
 def _dataset_has_more_classes(clues: Clues) -> str | None:
     classes = clues.finding.classes
     if not (clues.all_too_large and clues.stats.most < len(classes)):
@@ -85,6 +99,13 @@ def _dataset_has_more_classes(clues: Clues) -> str | None:
         f"The dataset has {len(classes):,} classes, one for each folder: {names}. If a folder is not a class, move it "
         f"away. If all are, {clues.widen_to(len(classes))}."
     )
+
+
+def _binary_mask_was_smoothed(clues: Clues) -> str | None:
+    stats = clues.stats
+    if clues.size > 2 or stats.most != 255 or not 0 < stats.least < 255 or len(clues.finding.shape) < 2:
+        return None
+    return "If this is a mask of 0 and 255 that resizing or JPEG has smoothed, threshold it: (mask > 127).long()."
 
 
 def _mask_was_resized(clues: Clues) -> str | None:
@@ -162,7 +183,7 @@ def _labels_start_at_one(clues: Clues) -> str | None:
     if not _has_no_zero(clues):
         return None
     return (
-        "No label here is 0, so they may start at 1. If none in the dataset is 0, subtract 1 from all. "
+        "No label in a failing batch is 0. If none in the dataset is, they start at 1, so subtract 1 from all. "
         f"Otherwise, if {clues.size} is a class, {clues.widen_to(clues.size + 1)}."
     )
 
@@ -180,6 +201,8 @@ def _label_is_rare(clues: Clues) -> str | None:
     values = listing([number(value) for value in clues.stats.few], "or")
     is_from_a_loader = clues.finding.sample_info is not None and bool(clues.finding.sample_info.facts)
     text = f"If {values} is a mistake, correct it in the data. If it is a rare class, {cure}."
+    if clues.stats.few == [clues.size] and clues.stats.least_valid > 0 and clues.size <= _MOST_CLASSES:
+        text += " If the dataset has no label 0, subtract 1 from all."
     return f"{text} {TO_FIND_ALL}" if is_from_a_loader else text
 
 
@@ -212,12 +235,19 @@ def _id_is_padding(clues: Clues) -> str | None:
     return None
 
 
+def _model_has_no_such_segment(clues: Clues) -> str | None:
+    if not (clues.size == 1 and clues.all_too_large and clues.finding.line_mentions("token_type_ids")):
+        return None
+    return "This model has one type of segment. Leave out token_type_ids, as its own tokenizer does."
+
+
 def _sequence_is_too_long(clues: Clues) -> str | None:
     if not clues.finding.concerns_positions:
         return None
+    rows = clues.stats.most + 1
     return (
-        f"If these are positions, the sequence is longer than the {clues.size} that the table has: split or truncate "
-        f"it, and count generated tokens too. If they are ids, the table needs {clues.stats.most + 1} rows or more."
+        f"If these are positions, the sequence is {rows - clues.size:,} too long for the table: split or truncate it, "
+        f"and count generated tokens too. If they are ids, the table needs {rows} rows or more."
     )
 
 
@@ -248,6 +278,8 @@ def _edge_past_the_last_node(clues: Clues) -> str | None:
     return (
         f"If these are graph edges, one points past the last node: they need {clues.stats.most + 1} rows, and there "
         f"are {clues.size}. Check the node count, and renumber the edges after filtering or batching."
+        + " If the nodes are numbered from 1, subtract 1 in every graph."
+        * (clues.stats.few == [clues.size])
     )
 
 
@@ -297,7 +329,9 @@ Hint = Callable[[Clues], Optional[str]]
 
 _OF_LABELS: tuple[Hint, ...] = (
     _was_nan,
+    _has_one_output,
     _dataset_has_more_classes,
+    _binary_mask_was_smoothed,
     _mask_was_resized,
     _label_is_255,
     _label_is_minus_100,
@@ -314,7 +348,14 @@ HINTS: dict[Kind, tuple[Hint, ...]] = {  # the first that fits is given
     Kind.CLASS: _OF_LABELS,
     Kind.ANY_CLASS: (_was_nan, _label_is_minus_100, _label_is_minus_1),
     Kind.CTC_LABEL: (_no_room_for_the_blank,),
-    Kind.ID: (_was_nan, _id_is_padding, _token_is_past_the_vocabulary, _sequence_is_too_long, _ids_go_beyond_the_table),
+    Kind.ID: (
+        _was_nan,
+        _id_is_padding,
+        _token_is_past_the_vocabulary,
+        _model_has_no_such_segment,
+        _sequence_is_too_long,
+        _ids_go_beyond_the_table,
+    ),
     Kind.INDEX: (_was_nan, _sequence_is_too_long, _layer_kept_another_graph, _edge_past_the_last_node, _negative_index),
     Kind.PREDICTION: (_not_finite, _logits_given_to_bce),
     Kind.PROBABILITY: (_not_finite, _targets_are_on_another_scale),

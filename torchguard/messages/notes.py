@@ -23,6 +23,12 @@ class SampleInfo:
     load_again: Callable[[], SampleInfo | None] | None = None  # to learn more, once the error has ended the program
     classes: Sequence[str] = ()  # the dataset's names for its labels
 
+
+class _InfoCarrier(str):
+    """An empty string, since programs put `vars(error)` into JSON, and an error takes no weak reference."""
+
+    info: SampleInfo
+
     def __reduce__(self) -> Any:
         return type(None), ()  # a pickled error has the words and the numbers without it
 
@@ -32,6 +38,13 @@ def add_note(error: BaseException, note: str) -> None:
     notes = vars(error).setdefault("__notes__", [])
     if note not in notes:
         notes.append(note)
+
+
+def withdraw(error: BaseException, headline: str) -> None:
+    """For a note that a better one replaces."""
+    for note in own_notes(error):
+        if note.startswith(PREFIX + headline):
+            vars(error)["__notes__"].remove(note)
 
 
 def notes_of(error: BaseException) -> list[str]:
@@ -53,13 +66,14 @@ def mark_as_said(error: BaseException, subject: str) -> None:
 def attach(error: BaseException, info: SampleInfo | None) -> None:
     if info is None or info == SampleInfo():
         return
-    vars(error)[_SAMPLE_INFO] = info
+    holder = vars(error)[_SAMPLE_INFO] = _InfoCarrier()
+    holder.info = info
     if info.samples:  # for the report file, if the error is not ours
         vars(error)["samples" if isinstance(error, _REFUSALS) else _SAMPLES] = info.samples
 
 
 def sample_info(error: BaseException) -> SampleInfo | None:
-    return vars(error).get(_SAMPLE_INFO)
+    return getattr(vars(error).get(_SAMPLE_INFO), "info", None)
 
 
 def samples_named_in(error: BaseException) -> tuple[Any, ...]:

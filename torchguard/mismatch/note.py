@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import re
 
 from torch.nn import Module
 
-from ..introspect import failed_call, modules, operands
+from ..introspect import failed_call, modules, operands, source
 from ..introspect.failed_call import FailedCall
 from ..introspect.model_tree import ModelTree
 from ..introspect.operands import Operand
@@ -19,6 +20,7 @@ from .unregistered import Unregistered, left_behind, unregistered_in
 
 HEADLINE = "these tensors were at that line"
 
+_CONVERTS = re.compile(r"\.(to|cpu|cuda|float|double|half|bfloat16)\(")
 _MOST_TENSORS = 12
 _MOST_WEIGHTS = 4
 
@@ -28,6 +30,8 @@ def about(failure: BaseException, error: BaseException) -> str | None:
     with failed_call.examining(failure, error) as call:
         if not call.is_raised_by_torch or not call.programs_places or _is_beyond_the_line(call):
             return None
+        if any(_CONVERTS.search(source.cleanup_after(place)) for place in call.programs_places):
+            return None  # the model is no longer as it was
         place, kinds, tree = call.programs_places[0], kinds_of(failure), modules.models_in(call.frames)
         if (
             call.stepping is not None

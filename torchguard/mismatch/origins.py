@@ -43,16 +43,23 @@ def left_on_the_cpu(error: BaseException, call: FailedCall, involved: Sequence[O
         return []
     (device,) = devices
     on_the_cpu = (tensor for tensor in tensors if tensor.device.type == "cpu")
-    found = (_of_a_model(tensor, device, tree) or _of_a_variable(tensor, device, call) for tensor in on_the_cpu)
+    found = (_of_a_model(tensor, device, tree, call) or _of_a_variable(tensor, device, call) for tensor in on_the_cpu)
     return list(dict.fromkeys(filter(None, found)))
 
 
-def _of_a_model(tensor: Tensor, device: str, tree: ModelTree) -> str | None:
+def _of_a_model(tensor: Tensor, device: str, tree: ModelTree, call: FailedCall) -> str | None:
     """If only a part of it is there, that may be on purpose."""
     for model in tree.models:
         own = registered_in(model)
         if any(each is tensor for each in own) and all(each.device.type == "cpu" for each in own):
-            return f'All of {tree.name_of(model)} is on cpu. Call .to("{device}") on it.'
+            fact, cure = f"All of {tree.name_of(model)} is on cpu", f'.to("{device}") on it'
+            outer = next((each for each in call.modules if tree.model_of(each) is not model), None)
+            if outer is None:
+                return f"{fact}. Call {cure}."
+            return (
+                f"{fact}, and it is no part of {type(outer).__name__}. If forward makes it, it starts anew each time "
+                f"and is never trained, so make it in __init__. Otherwise call {cure}."
+            )
     return None
 
 
@@ -63,9 +70,10 @@ def _of_a_variable(tensor: Tensor, device: str, call: FailedCall) -> str | None:
             held = objects.tensors_within(objects.variables_in(place.frame))
             if (found := next((each for each in held if each.value is tensor), None)) is not None:
                 name = objects.variable_name(found)
-                return (
-                    f'`{name}`, at {place.site}, is on cpu. Make it on {device}, or use what .to("{device}") returns.'
-                )
+                fact = f"`{name}`, at {place.site}, is on cpu. Make it on {device}"
+                if tensor.requires_grad and tensor.is_leaf:
+                    return f"{fact} from the start: an optimizer does not update a copy that .to() has made."
+                return f'{fact}, or use what .to("{device}") returns.'
     return None
 
 
@@ -76,12 +84,18 @@ def of_a_view(involved: Sequence[Operand], tree: ModelTree) -> str | None:
         others = {count for _, count in rows} - {own}
         for node in graphs.nodes_from([tensor.grad_fn] if others else [], _MOST_NODES):
             before, after = internals.autograd.shapes_around_a_view(node)
-            if len(after) == 2 and after[0] == own and before and before[0] in others and _mixes_samples(before, after):
-                weight = next(modules.nearest_parameters(node), None)
+            ends = [end for end in range(1, len(before)) if math.prod(before[:end]) in others]
+            if len(after) == 2 and after[0] == own and ends and _mixes_samples(before, after):
+                weight, width = next(modules.nearest_parameters(node), None), math.prod(before[ends[-1] :])
                 layer = next((f" after {user.name}" for user in tree.users.get(id(weight), ())), "")
+                unit, cure = (
+                    ("sample", "flatten(1)")
+                    if before[0] == math.prod(before[: ends[-1]])
+                    else ("position", f"reshape(-1, {width})")
+                )
                 return (
                     f"A view or reshape{layer} has turned {list(before)} into {list(after)}, so a row is no longer a "
-                    f"sample. Use flatten(1), and give the next layer {math.prod(before[1:])} inputs."
+                    f"{unit}. Use {cure}, and give the next layer {width} inputs."
                 )
     return None
 

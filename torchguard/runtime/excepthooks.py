@@ -102,7 +102,7 @@ class ExceptHooks:
         """logging, pytest, Hydra and torch's launchers all come here. `_seen` is given for the links of a chain."""
         error = args[1] if args[1:] else kwargs.get("exc_value")
         is_new = kwargs.get("_seen") is None and getattr(self._thread, "is_reported", True)
-        if self._listener is None or not isinstance(error, Exception) or not is_new:
+        if self._listener is None or not isinstance(error, Exception) or not is_new or _is_for_a_doctest():
             return initialize(*args, **kwargs)
         own_notes = self._listener.before_formatting(error)
         initialize(*args, **kwargs)
@@ -156,6 +156,12 @@ def _callers_in(package: str) -> Iterator[types.FrameType]:
     """The nearest ones, up to the first that is not that package's."""
     callers = (frame for frame in stack.frames() if not stack.is_plumbing(frame.f_code.co_filename))
     return itertools.takewhile(lambda frame: frame.f_globals.get("__name__", "").startswith(package), callers)
+
+
+def _is_for_a_doctest() -> bool:
+    """It compares the text with what the example expects."""
+    callers = (frame.f_globals.get("__name__") for frame in itertools.islice(stack.frames(), 4))
+    return "doctest" in callers
 
 
 def _prints_notes(hook: Callable[..., Any]) -> bool:

@@ -15,7 +15,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any, Callable, Sequence
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
 from .. import failures
 from ..errors import GuardError
@@ -84,6 +84,10 @@ class Samples(Feature):
         finding.classes = info.classes
 
     def explain_error(self, error: BaseException) -> str | None:
+        if (collation := failed_fetches.collation_behind(error)) and get_worker_info() is None:
+            from . import collating
+
+            return collating.without_loading(collation)
         batches = self._memory.batches()
         if (
             is_unwatched.get()
@@ -106,6 +110,7 @@ class Samples(Feature):
 
         if (collation := failed_fetches.collation_behind(error)) and (verdict := collating.about(collation, error)):
             notes.attach(error, SampleInfo(verdict.samples))
+            notes.withdraw(error, collating.HEADLINE)
             return verdict.text
         for link in notes.causes_of(error):
             known = notes.sample_info(link)

@@ -51,6 +51,28 @@ def about(collation: Collation, error: BaseException) -> CollateNote | None:
     return in_bounded_time(owners, lambda loads: _OddSampleSearch(collation, error, loads).verdict())
 
 
+def without_loading(collation: Collation) -> str | None:
+    """For a program that may go on: the batch, and what stands out in the samples that are still at hand."""
+    facts, asked = collation.facts, plain_copy(collation.indices)
+    if not (facts.makes_batches and facts.is_map_style) or asked is None:
+        return None
+    is_in_order = internals.loaders.is_torchs_collate(facts.collate) and keeps_the_order(facts.dataset)
+    forms = [_form_of(sample, False) for sample in collation.samples] if is_in_order else []
+    usual = _usual_parts(forms)
+    odd = [
+        ("sample", f"{naming.with_name(facts, underlying(facts.dataset, index), None)}: {_contrast(form, path, usual)}")
+        for index, form in zip(samples_of(asked, facts)[0], forms)
+        for path in _differences(form, usual)[:1]
+    ]
+    batch = [("batch", f"it has {naming.all_of(facts.dataset, asked)}")]
+    advice = None if odd else "If a sample is the cause, torchguard.scan(loader, step) finds it."
+    return compose(HEADLINE, odd[:_MOST_SAMPLES], batch, [("dataset", naming.describe_dataset(facts.dataset))], advice)
+
+
+def _contrast(form: Form, path: Path, usual: Form) -> str:
+    return f"{_part(path)} {form.get(path, _MISSING)}, and in most samples it {usual[path]}"
+
+
 class _Aspect(str):
     """The last step of a path, for one thing about a shape. A sequence's length may vary, and its width not."""
 
@@ -101,10 +123,7 @@ class _OddSampleSearch:
     def _accuse(self, guilty: dict[int, list[Path]], usual: Form) -> CollateNote:
         facts = []
         for at, paths in itertools.islice(guilty.items(), _MOST_SAMPLES):
-            found = [
-                f"{_part(path)} {self._forms[at].get(path, _MISSING)}, and in most samples it {usual[path]}"
-                for path in paths[:_MOST_DIFFERENCES]
-            ]
+            found = [_contrast(self._forms[at], path, usual) for path in paths[:_MOST_DIFFERENCES]]
             facts.append(("sample", f"{self._name(at)}: {'; '.join(found)}"))
         if len(guilty) > _MOST_SAMPLES:
             facts.append(("sample", and_more(len(guilty) - _MOST_SAMPLES)))

@@ -96,7 +96,7 @@ class Variables:
             best = max(presence for presence, _ in candidates)
             tied = [batch for presence, batch in candidates if presence == best]
             if best.same_memory:  # an older one has been freed, and its memory used again
-                tied = tied[-1:]
+                tied = list({tuple(field.address for field in batch.fields): batch for batch in tied}.values())
             in_use += [(best.nearness / best.fields, batch) for batch in tied]
         return [batch for _, batch in sorted(in_use, key=lambda pair: pair[0])]
 
@@ -133,14 +133,19 @@ def still_in_use(used: Sequence[Batch], batches: Sequence[Batch], places: Iterab
     """A loop that has finished leaves its last batch in its variables. That counts only if the code is using it."""
     if not any(batch.loader_pass.may_have_ended for batch in used):
         return list(used)
+    near = at_work(batches, places)
+    return [*(batch for batch in used if not batch.loader_pass.may_have_ended and batch not in near), *near]
+
+
+def at_work(batches: Sequence[Batch], places: Iterable[Place], with_loops: bool = True) -> list[Batch]:
+    """Those in the arguments and on the lines of the running functions, and in the variables of their loops."""
     by_frame = {place.frame: place for place in places}
 
-    def at_work(frame: FrameType) -> list[objects.Found]:
-        names = source.names_at_work(by_frame[frame])
+    def starts(frame: FrameType) -> list[objects.Found]:
+        names = source.names_at_work(by_frame[frame], with_loops)
         return [found for found in objects.variables_in(frame) if found.path[0] in names]
 
-    near = Variables(batches, by_frame, at_work).batches_in_use()
-    return [*(batch for batch in used if not batch.loader_pass.may_have_ended and batch not in near), *near]
+    return Variables(batches, by_frame, starts).batches_in_use()
 
 
 def _is_the_original(field: Field, holder: _Variable) -> bool:

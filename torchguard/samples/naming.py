@@ -15,7 +15,7 @@ from ..runtime.tensors import unravel
 from ..state.internal_errors import unless_it_fails
 from . import records
 from .batches import Batch
-from .blame import Blame, Culprit, name_of_row, samples_of
+from .blame import Blame, Culprit, Doubt, name_of_row, samples_of
 from .fields import FieldMatch
 from .indices import below_subsets, underlying
 
@@ -44,12 +44,15 @@ def in_words(blame: Blame, facts: LoaderFacts | None = None, indices: Any = None
         return SampleInfo(samples, [about_samples, *about_dataset], classes=records.classes_of(dataset))
     if indices is None and batch is not None and blame.match is not None:
         return SampleInfo(facts=[("batch", _place_in(batch, blame.match, where)), *about_dataset])
-    if not blame.is_sure_of_batch:
+    if blame.doubt is Doubt.NOT_AT_WORK:
+        where = f"perhaps {where}"
+    elif not blame.is_sure_of_batch:
         where = f"perhaps {where}, which a trainer may have fetched ahead"
     if indices is not None:
         where += f", with {all_of(dataset, indices)}"
     about_batch = ("batch", f"{where}. {blame.doubt.value}".strip())
-    return SampleInfo(facts=[about_batch, *about_dataset], classes=records.classes_of(dataset))
+    classes = () if blame.doubt is Doubt.MADE_LATER else records.classes_of(dataset)
+    return SampleInfo(facts=[about_batch, *about_dataset], classes=classes)
 
 
 def one_earlier_batch(blame: Blame, batches: Sequence[Batch], count: int) -> list[Fact]:
@@ -126,8 +129,7 @@ def remarks_on(dataset: Any, index: Any, name: tuple[str, Any] | None, files: Se
     dataset = below_subsets(dataset)
     files = [] if name and name[0] != "id" else records.files_of(dataset, index) or files
     remarks = [remark for each in (name, *(("path", file) for file in files)) for remark in name_in_words(each)]
-    row = records.original_row(dataset, index)
-    return remarks if row is None else [*remarks, f"row {row} of the original table"]
+    return [*remarks, *filter(None, [records.original_row(dataset, index)])]
 
 
 def all_of(dataset: Any, indices: Any) -> str:

@@ -15,14 +15,15 @@ from ..messages.text import compose, first_line, listing
 from ..runtime.internals.loaders import LoaderFacts
 from . import experiments, naming, records
 from .batches import Batch, Field
-from .blame import Blame, Culprit, Doubt, lengths_by_mask, only_the_batch, samples_of
-from .in_use import Variables, still_in_use
+from .blame import Blame, Culprit, Doubt, lengths_by_mask, samples_of
+from .in_use import Variables, at_work, still_in_use
 from .postponed import Postponements
 from .reloading import Loads
 
 _OF_A_MODEL_OR_LOSS = re.compile(r"(?i)loss|entropy|criterion|forward|(training|validation|test)_step")
 _ABOUT_FLOAT_LABELS = re.compile(r"[Tt]arget (size|dtype)|scalar type Long|not implemented for '(Float|Double)'")
 _MOST_ROWS = 5
+_MOST_BATCHES = 4
 
 
 def about(error: BaseException, call: FailedCall, batches: Sequence[Batch], postponed: Postponements) -> str | None:
@@ -31,27 +32,30 @@ def about(error: BaseException, call: FailedCall, batches: Sequence[Batch], post
     places = [place for place in call.places if place.frame in call.unchanged_frames]
     variables = Variables(batches, call.unchanged_frames)
     used = still_in_use(variables.batches_in_use(), batches, places)
-    if not used or not only_the_batch(batches, used).is_sure_of_batch or not _fits(call, batch := used[-1]):
+    given = at_work(batches, places, with_loops=False) if used else []
+    suspects = [batch for batch in given or (used and at_work(batches, places)) if _fits(call, batch)]
+    if not suspects or len(suspects) > _MOST_BATCHES:
         return None
-    of_its_pass = [each for each in batches if each.loader_pass is batch.loader_pass]
-    earlier = of_its_pass[: of_its_pass.index(batch)]
-    facts = batch.loader_pass.facts()
+    doubt = Doubt.NO_INDICES if given else Doubt.NOT_AT_WORK
+    if suspects[1:]:
+        facts = [fact for batch in suspects for fact in naming.in_words(Blame(batch, doubt=doubt)).facts]
+        return compose("this happened in one of these batches from DataLoaders", facts)
+    (batch,) = suspects
+    earlier = [each for each in batches[: batches.index(batch)] if each.loader_pass is batch.loader_pass]
     if field_and_size := _field_with_a_size_in(error, call, batch, earlier):
         field, size = field_and_size
         culprits = _as_long_as(size, lengths_by_mask(batch, variables.with_masks(batch), field.shape))
         later = None if culprits else postponed.for_batches([batch], _search_for_the_longest(batch, field, size))
-        info = naming.in_words(Blame(batch, culprits, Doubt.NO_INDICES))
+        info = naming.in_words(Blame(batch, culprits, doubt))
         notes.attach(error, SampleInfo(info.samples, info.facts, later))
-        remark: str | None = (
-            f"The size {size:,} in this error is a length in this batch. If that is more than the model takes, split "
-            "or truncate long samples."
-        )
+        remark: str | None = _about_a_length(size, _rows_of_a_table(error, call, size))
     else:
+        of_loader = batch.loader_pass.facts()
         remark = _about_a_short_batch(error, call, batch, earlier) or (
-            facts and about_missing_labels(error, facts.dataset)
+            of_loader and about_missing_labels(error, of_loader.dataset)
         )
-        may_be_one_samples = not remark and (earlier or not call.is_raised_by_torch)
-        info = naming.in_words(Blame(batch, doubt=Doubt.UNPROVEN if may_be_one_samples else Doubt.NO_INDICES))
+        may_be_one_samples = given and not remark and (earlier or not call.is_raised_by_torch)
+        info = naming.in_words(Blame(batch, doubt=Doubt.UNPROVEN if may_be_one_samples else doubt))
     return compose("this happened in a batch from a DataLoader", info.facts, remark)
 
 
@@ -75,22 +79,38 @@ def _field_with_a_size_in(
     error: BaseException, call: FailedCall, batch: Batch, earlier: Sequence[Batch]
 ) -> tuple[Field, int] | None:
     """Every padded batch has a longest sample. It counts if all before were shorter, or a table has fewer rows."""
-    sizes = {int(word) for word in re.findall(r"\b\d{1,9}\b", first_line(error))}
-    for field in (field for field in batch.fields if len(field.shape) >= 2 and field.shape[1] in sizes):
+    sizes = _sizes_in(error)
+    for field in (field for field in batch.fields if len(field.shape) in (2, 3) and field.shape[1] in sizes):
         size = field.shape[1]
         before = [
             other.shape[1] for each in earlier for other in each.fields if other.path == field.path and other.shape[1:]
         ]
-        if size > max(before) if before else _has_a_table_of(call, {other for other in sizes if 8 < other < size}):
+        if size > max(before) if before else _rows_of_a_table(error, call, size):
             return field, size
     return None
 
 
-def _has_a_table_of(call: FailedCall, sizes: set[int]) -> bool:
-    def is_it(module: Any) -> bool:
-        return objects.is_a(module, Embedding) and module.num_embeddings in sizes
+def _sizes_in(error: BaseException) -> set[int]:
+    return {int(word) for word in re.findall(r"\b\d{1,9}\b", first_line(error))}
 
-    return any(model_tree.find(model, is_it) for model in call.modules[-1:])
+
+def _rows_of_a_table(error: BaseException, call: FailedCall, length: int) -> int | None:
+    """Another size in the error, if one of the model's embeddings has that many rows."""
+
+    def has_a_table_of(rows: int) -> bool:
+        def is_it(module: Any) -> bool:
+            return objects.is_a(module, Embedding) and module.num_embeddings == rows
+
+        return any(model_tree.find(model, is_it) for model in call.modules[-1:])
+
+    return next((size for size in sorted(_sizes_in(error)) if 8 < size < length and has_a_table_of(size)), None)
+
+
+def _about_a_length(length: int, rows: int | None) -> str:
+    fact = f"The size {length:,} in this error is a length in this batch"
+    if rows is None:
+        return f"{fact}, and the last batches were all shorter."
+    return f"{fact}, and an embedding has {rows:,} rows. If those are its positions, split or truncate long samples."
 
 
 def _as_long_as(size: int, measured: Sequence[Culprit]) -> list[Culprit]:
@@ -120,7 +140,7 @@ def _about_a_short_batch(error: BaseException, call: FailedCall, batch: Batch, e
         return f"{fact} Batch norm cannot train on one: pass drop_last=True, or call eval() if this is not training."
     if not re.search(r"(?i)size|shape|dimension|\b\d-?d\b", first_line(error)):
         return fact
-    squeeze = " A squeeze() now removes the batch's dimension too, so give it a `dim`." * (batch.count == 1)
+    squeeze = " If it calls squeeze(), give that a `dim`, or it removes the batch's too." * (batch.count == 1)
     return f"{fact} If the code assumes that number, take it from the batch.{squeeze}"
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import inspect
+import mimetypes
 import os
 import pathlib
 import re
@@ -32,11 +33,14 @@ def _within(dataset: Any, index: Any) -> tuple[Any, Any]:
     return _within(below_subsets(part), underlying(part, index))
 
 
-def original_row(dataset: Any, index: Any) -> int | None:
+def original_row(dataset: Any, index: Any) -> str | None:
     """In the table from which this one was shuffled, split or filtered."""
     dataset, index = _within(dataset, index)
     row = tables.stored_row(dataset, index) if tables.is_a_table(dataset) and type(index) is int else index
-    return None if row == index else row
+    if row == index:
+        return None
+    is_original = tables.is_as_loaded(dataset)
+    return f"row {row} of the {'original table' if is_original else 'table as its last map() or select() numbered it'}"
 
 
 def files_of(dataset: Any, index: Any) -> list[str]:
@@ -51,9 +55,12 @@ def files_of(dataset: Any, index: Any) -> list[str]:
 
 
 def files_in_use(frames: Sequence[FrameType]) -> list[str]:
-    """Those that a failing `__getitem__` has in its variables, for a dataset that builds its paths there."""
-    getters = (variables_of(frame).values() for frame in frames if frame.f_code.co_name == "__getitem__")
-    return [file for values in getters for file in _files_among(list(values)) if os.path.isfile(file)][:_MOST_FILES]
+    """Those that a failing `__getitem__` has in its variables, or that PIL was reading."""
+    getters = (frame for frame in frames if frame.f_code.co_name == "__getitem__")
+    images = (variables_of(frame).get("self") for frame in frames if frame.f_globals.get("__name__") == "PIL.ImageFile")
+    read = [attribute(image, "filename") for image in images]
+    held = [read] if any(read) else [list(variables_of(frame).values()) for frame in getters]
+    return [file for values in held for file in _files_among(values) if os.path.isfile(file)][:_MOST_FILES]
 
 
 def _files_among(entries: Sequence[Any]) -> list[str]:
@@ -70,7 +77,8 @@ def _files_among(entries: Sequence[Any]) -> list[str]:
 
 def _is_a_path(name: str) -> bool:
     """And not a text that happens to end like one."""
-    return " " not in name or os.path.isfile(name)
+    has_the_look = re.search(r"[/\\\d]", name) or os.path.splitext(name)[1].lower() in mimetypes.types_map
+    return bool(has_the_look and " " not in name) or os.path.isfile(name)
 
 
 def _indexed_by_getitem(kind: type) -> list[str]:
@@ -102,25 +110,26 @@ def classes_of(dataset: Any) -> list[str]:
     dataset = below_subsets(dataset)
     loads_by = getattr(inspect.getattr_static(type(dataset), "__getitem__", None), "__qualname__", "")
     is_plain = loads_by == "DatasetFolder.__getitem__" and attribute(dataset, "target_transform") is None
-    return list(map(str, attribute(dataset, "classes"))) if is_plain else []
+    is_whole = is_plain and len(attribute(dataset, "samples")) == len(attribute(dataset, "targets"))  # not filtered
+    return list(map(str, attribute(dataset, "classes"))) if is_whole else []
 
 
 def missing_labels(dataset: Any) -> tuple[str, str, list[Any]] | None:
-    """A column of labels with empty cells, in a table or a pandas frame. It comes after its holder's name."""
+    """The holder, the name and the empty cells of the column of labels, if a table or a pandas frame has just one."""
     dataset = below_subsets(dataset)
     if tables.is_a_table(dataset):
-        found = (
-            ("dataset", name, tables.empty_cells(dataset, name)) for name in dataset.column_names if LABELS.search(name)
-        )
+        names = filter(LABELS.search, dataset.column_names)
+        found = [("dataset", name, tables.empty_cells(dataset, name)) for name in names]
     else:
         frames = [(name, held) for name, held in attributes_of(dataset).items() if _is_a_frame(held)]
-        found = (
+        found = [
             (f"dataset.{holder}.iloc", name, frame[name].isna().to_numpy().nonzero()[0].tolist())
             for holder, frame in frames
             for name in frame.columns
             if type(name) is str and LABELS.search(name) and frame.columns.is_unique
-        )
-    return next((column for column in found if column[2]), None)
+        ]
+    usual = [column for column in found if column[1].lower() in ("label", "labels")] or found
+    return usual[0] if len(usual) == 1 and usual[0][2] else None
 
 
 def _is_a_frame(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 _FLOATS = ("float", "double", "halffloat")
@@ -20,6 +21,16 @@ def stored_row(table: Any, index: int) -> int:
     """Shuffling, splitting and filtering leave the rows where they are, and add a list of their numbers."""
     order = vars(table).get("_indices")
     return index if order is None else int(order.column(0)[index].as_py())
+
+
+def is_as_loaded(table: Any) -> bool:
+    """`map` writes the rows anew, to a cache file or a read-only buffer, and a `select` of a range cuts them."""
+    first = table.data.column(0).chunk(0)
+    if files := [os.path.basename(file["filename"]) for file in table.cache_files]:
+        is_rewritten = any(name.startswith(("cache-", "tmp")) for name in files)
+    else:
+        is_rewritten = not all(buffer.is_mutable for buffer in filter(None, first.buffers()))
+    return not (is_rewritten or first.offset)
 
 
 def file_in(table: Any, index: int) -> str | None:
