@@ -13,7 +13,7 @@ from ..support import refusal, since
 
 TRIALS = 100
 WORDS = {
-    "start at 1": "subtract 1",
+    "start at 1": "they start at 1",
     "stray": "is a mistake",
     "narrow head": "If each number up to",
     "added token": "ignore_index=50257",

@@ -26,7 +26,8 @@ def stored_row(table: Any, index: int) -> int:
 def is_as_loaded(table: Any) -> bool:
     """`map` writes the rows anew, to a cache file or a read-only buffer, and a `select` of a range cuts them."""
     first = table.data.column(0).chunk(0)
-    if files := [os.path.basename(file["filename"]) for file in table.cache_files]:
+    of_the_order = getattr(vars(table).get("_indices"), "path", None)
+    if files := [os.path.basename(file["filename"]) for file in table.cache_files if file["filename"] != of_the_order]:
         is_rewritten = any(name.startswith(("cache-", "tmp")) for name in files)
     else:
         is_rewritten = not all(buffer.is_mutable for buffer in filter(None, first.buffers()))
