@@ -75,7 +75,7 @@ def an_added_token():
     assert model(ids).last_hidden_state.isfinite().all() and model.get_input_embeddings().weight[:50].equal(known)
 
 
-@scene("_model_has_no_such_segment", "Leave out token_type_ids", a_third_segment)
+@scene("_model_has_no_such_segment", "If it is, leave out token_type_ids", a_third_segment)
 def segments_for_a_model_without_them():
     model, ids = bert(type_vocab_size=1), torch.tensor([[1, 2]])
     yield lambda: model(ids, token_type_ids=torch.tensor([[0, 1]]))
@@ -178,7 +178,7 @@ def test_a_row_that_was_renumbered_is_not_called_the_original(renumber, is_on_di
 
     assert "(row 21 of the original table)" in said_of(table.shuffle(1))
     row = list(renumber(table)["label"]).index(7)
-    assert f"(row {row} of the table as its last map()" in said_of(renumber(table).shuffle(1))
+    assert f"(row {row} of the table underneath, which" in said_of(renumber(table).shuffle(1))
 
 
 class FromAFrame(torch.utils.data.Dataset):

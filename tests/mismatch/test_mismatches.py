@@ -308,7 +308,7 @@ def classify(model):
     return F.cross_entropy(model(ones(32, 3, 4, 4)), torch.zeros(32, dtype=torch.long))
 
 
-@since(2, 4)
+@since(2, 6)
 def test_a_view_that_folds_the_batch():
     note = note_of(classify, Folding(384, lambda maps: maps.view(-1, 384)))
     assert "after Folding.features has turned [32, 6, 4, 4] into [8, 384]" in note
@@ -353,7 +353,7 @@ def test_a_variable_or_a_model_that_was_never_moved():
     assert note_of(lambda: on_the_gpu.numpy()).splitlines()[-1].startswith("  called")  # and nothing is blamed
 
 
-@since(2, 4)
+@since(2, 6)
 def test_a_view_that_splits_a_taggers_positions():
     def tag(width):
         states, labels = nn.Linear(5, 32)(ones(8, 10, 5)), torch.zeros(8, 10, dtype=torch.long)

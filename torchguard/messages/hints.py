@@ -238,7 +238,10 @@ def _id_is_padding(clues: Clues) -> str | None:
 def _model_has_no_such_segment(clues: Clues) -> str | None:
     if not (clues.size == 1 and clues.all_too_large and clues.finding.line_mentions("token_type_ids")):
         return None
-    return "This model has one type of segment. Leave out token_type_ids, as its own tokenizer does."
+    return (
+        "This model has one type of segment, so check that the tokenizer is the one that belongs to it. "
+        "If it is, leave out token_type_ids."
+    )
 
 
 def _sequence_is_too_long(clues: Clues) -> str | None:

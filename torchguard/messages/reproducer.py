@@ -36,11 +36,14 @@ torchguard.enable({options})
 def bad_data_script(invocation: Invocation, kind: Kind, culprit: torch.Tensor, stats: ValueStats) -> str:
     script = _Script(identity_matrices=False, integers_are_ones=kind in (Kind.PIVOT, Kind.BLOCK_PIVOT))
     call = script.call(invocation)
+    is_beyond_int64 = isinstance(stats.value, int) and stats.value >= 2**63  # not every torch can assign it
     plant = kind.value.plant.format(
         name=script.names.get(id(culprit)),
         position=", ".join(map(str, stats.position)) or "...",
         last=stats.position[-1] if stats.position else 0,
-        value=script.literal("", stats.value),
+        value=f"torch.tensor({stats.value}, dtype=torch.uint64)"
+        if is_beyond_int64
+        else script.literal("", stats.value),
     )
     if invocation.op_path.startswith("torchguard."):
         return script.finish(_PREAMBLE_FOR_OUR_OWN_CALL, "", [plant, call])

@@ -19,7 +19,7 @@ CAN_CHOOSE_FOR_EACH_CALL = hasattr(getattr(torch, "compiler", None), "set_stance
 
 def is_on(kind: type) -> bool:
     """On this thread."""
-    return any(type(mode) is kind for mode in internals.modes.dispatch_modes())
+    return kind in map(type, internals.modes.dispatch_modes())  # an old Dynamo would try to compile a generator
 
 
 @contextlib.contextmanager

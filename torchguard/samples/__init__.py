@@ -87,7 +87,7 @@ class Samples(Feature):
         if (collation := failed_fetches.collation_behind(error)) and get_worker_info() is None:
             from . import collating
 
-            return collating.without_loading(collation)
+            return collating.without_loading(collation, error)
         batches = self._memory.batches()
         if (
             is_unwatched.get()

@@ -31,7 +31,7 @@ class Doubt(enum.Enum):
     )
     PADDING = "The value lies where padding or a masked token does, so no sample is blamed."
     UNPROVEN = "There is no proof against any one of them here, but torchguard.scan(loader, step) tries each."
-    NOT_AT_WORK = "The failing call was given none of its tensors as they were loaded."
+    NOT_AT_WORK = "It is at hand, but the failing call may have been given another."
     ALL_TOO_LONG = "All its samples are equally long."
     NO_INDICES = ""
 

@@ -51,22 +51,29 @@ def about(collation: Collation, error: BaseException) -> CollateNote | None:
     return in_bounded_time(owners, lambda loads: _OddSampleSearch(collation, error, loads).verdict())
 
 
-def without_loading(collation: Collation) -> str | None:
+def without_loading(collation: Collation, error: BaseException) -> str | None:
     """For a program that may go on: the batch, and what stands out in the samples that are still at hand."""
     facts, asked = collation.facts, plain_copy(collation.indices)
     if not (facts.makes_batches and facts.is_map_style) or asked is None:
         return None
     is_in_order = internals.loaders.is_torchs_collate(facts.collate) and keeps_the_order(facts.dataset)
     forms = [_form_of(sample, False) for sample in collation.samples] if is_in_order else []
-    usual = _usual_parts(forms)
+    usual, is_about_sizes = _usual_parts(forms), _UNEQUAL_SIZES.search(str(error))
     odd = [
-        ("sample", f"{naming.with_name(facts, underlying(facts.dataset, index), None)}: {_contrast(form, path, usual)}")
+        f"{naming.with_name(facts, underlying(facts.dataset, index), None)}: {_part(path)} {form.get(path, _MISSING)}, "
+        f"and in most of this batch it {usual[path]}"
         for index, form in zip(samples_of(asked, facts)[0], forms)
         for path in _differences(form, usual)[:1]
+        if is_about_sizes or form.get(path, _MISSING) in (_NONE, _MISSING)
     ]
-    batch = [("batch", f"it has {naming.all_of(facts.dataset, asked)}")]
-    advice = None if odd else "If a sample is the cause, torchguard.scan(loader, step) finds it."
-    return compose(HEADLINE, odd[:_MOST_SAMPLES], batch, [("dataset", naming.describe_dataset(facts.dataset))], advice)
+    return compose(
+        HEADLINE,
+        [("batch", f"it has {naming.all_of(facts.dataset, asked)}")],
+        [("differs", text) for text in odd[:_MOST_SAMPLES]],
+        [("dataset", naming.describe_dataset(facts.dataset))],
+        "If the sizes are meant to vary, pad them in a collate_fn." if is_about_sizes else None,
+        "If a sample is the cause, torchguard.scan(loader, step) finds it.",
+    )
 
 
 def _contrast(form: Form, path: Path, usual: Form) -> str:

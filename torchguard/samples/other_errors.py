@@ -21,7 +21,10 @@ from .postponed import Postponements
 from .reloading import Loads
 
 _OF_A_MODEL_OR_LOSS = re.compile(r"(?i)loss|entropy|criterion|forward|(training|validation|test)_step")
-_ABOUT_FLOAT_LABELS = re.compile(r"[Tt]arget (size|dtype)|scalar type Long|not implemented for '(Float|Double)'")
+_ABOUT_FLOAT_LABELS = re.compile(  # transformers takes float labels for several to a sample, and fails on their size
+    r"Target size \(torch.Size\(\[\d+\]\)\).*\[\d+, (?!1\])"
+    r"|target dtype|scalar type Long|implemented for '(Float|Double)'"
+)
 _MOST_ROWS = 5
 _MOST_BATCHES = 4
 

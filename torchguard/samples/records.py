@@ -39,8 +39,9 @@ def original_row(dataset: Any, index: Any) -> str | None:
     row = tables.stored_row(dataset, index) if tables.is_a_table(dataset) and type(index) is int else index
     if row == index:
         return None
-    is_original = tables.is_as_loaded(dataset)
-    return f"row {row} of the {'original table' if is_original else 'table as its last map() or select() numbered it'}"
+    if tables.is_as_loaded(dataset):
+        return f"row {row} of the original table"
+    return f"row {row} of the table underneath, which map() or select() may have renumbered"
 
 
 def files_of(dataset: Any, index: Any) -> list[str]:

@@ -99,8 +99,15 @@ class Changes:
         known = self._data.get(id(tensor))
         if isinstance(tensor, _LAZY_TENSORS):
             self._initialized += [module for module, _ in running_modules()[:1]]
-        elif (known is None or known[0]() is not tensor) and not self.has_made(data):
+        elif (known is None or known[0]() is not tensor) and not self._is_new(tensor, data):
             self._data[id(tensor)] = weakref.ref(tensor), data
+
+    def _is_new(self, tensor: Tensor, data: Tensor) -> bool:
+        """Old torch has no lasting object for a storage, so there a copied model's tensors go by their module."""
+        if HAS_DISPATCHER_HOOKS:
+            return self.has_made(data)
+        held = (table for module in self._new_modules.values() for table in internals.modules.registries_of(module))
+        return any(tensor is each for table in held for each in table.values())
 
     def before_setting(self, module: Module, name: str) -> None:
         if id(module) in self._new_modules or not internals.modules.is_initialized(module):

@@ -31,7 +31,9 @@ def is_as_loaded(table: Any) -> bool:
         is_rewritten = any(name.startswith(("cache-", "tmp")) for name in files)
     else:
         is_rewritten = not all(buffer.is_mutable for buffer in filter(None, first.buffers()))
-    return not (is_rewritten or first.offset)
+    splits = [split.num_examples for split in (table.info.splits or {}).values()]
+    is_cut = first.offset or (splits and table.data.num_rows not in splits)
+    return not (is_rewritten or is_cut)
 
 
 def file_in(table: Any, index: int) -> str | None:
