@@ -21,6 +21,9 @@ def failing_steps(modules, corpus):
     optimizer.step()
 
     def step(block):
+        cycle = [batch.clone()]  # garbage, so that the whole heap has to be searched
+        cycle.append(cycle)
+        del cycle
         failures.forget()  # or a line that fails again would get no note
         with contextlib.suppress(torch.cuda.OutOfMemoryError), block():
             output = model(batch)
@@ -43,4 +46,6 @@ def table():
 if __name__ == "__main__":
     if not torch.cuda.is_available():
         sys.exit("This needs a GPU or the stand-in.")
-    print(f"torch {torch.__version__} on {torch.cuda.get_device_name()}", *table(), sep="\n")
+    print(f"torch {torch.__version__} on {torch.cuda.get_device_name()}")
+    for line in table():
+        print(line, flush=True)

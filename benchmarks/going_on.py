@@ -79,9 +79,10 @@ def logged(times=10_000):
     def run(mode):
         with mode():
             start = time.perf_counter()
-            for batch in DataLoader(torch.zeros(times, 5), None):
+            batch = next(iter(DataLoader(torch.zeros(8, 5), 4)))
+            for _ in range(times):
                 try:
-                    model(batch[None])
+                    model(batch)
                 except RuntimeError:
                     logger.exception("a step failed")
             return time.perf_counter() - start

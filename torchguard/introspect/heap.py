@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-import collections
+import array
 import contextlib
-import functools
 import gc
 import itertools
-import operator
 import sys
 from typing import Any, Iterable, Iterator, TypeVar
+
+import torch
+from torch import Tensor
 
 T = TypeVar("T")
 
 _PIECE = 10_000  # objects
-_OWN_REFERENCES = next(map(sys.getrefcount, {0: object()}.values()))  # while one in a dict is counted
-_is_something = functools.partial(operator.is_not, None)
+_OWN_REFERENCES = next(map(sys.getrefcount, [object()]))  # while one in a list is counted
 
 
-def instances_of(base: type[T]) -> list[T]:
+def instances_of(*bases: type[T]) -> list[T]:
     """By their types alone, since `isinstance` would wake lazy proxies. The loop over the whole heap stays in C."""
-    kinds = {id(kind) for kind in _with_subclasses(base)}
+    kinds = {id(kind) for base in bases for kind in _with_subclasses(base)}
     everything = gc.get_objects()
     return list(itertools.compress(everything, map(kinds.__contains__, map(id, map(type, everything)))))
 
@@ -49,19 +49,28 @@ def unreachable_objects() -> list[Any]:
 
     An object is alive if it has more references than the heap's objects hold, or if such a one leads to it.
     """
-    waiting = _by_id(gc.get_objects())
-    held = collections.Counter(map(id, filter(gc.is_tracked, _referents_of(list(waiting.values())))))
-    counts = map(sys.getrefcount, waiting.values())
-    from_outside = map(operator.sub, counts, map(held.get, waiting, itertools.repeat(0)))
-    reached: Iterable[int] = list(itertools.compress(waiting, map(_OWN_REFERENCES.__lt__, from_outside)))
-    del held
-    while alive := list(filter(_is_something, map(waiting.pop, reached, itertools.repeat(None)))):
-        reached = map(id, _referents_of(alive))
-    return list(waiting.values())
+    objects = gc.get_objects()
+    addresses, order = _as_a_tensor(map(id, objects)).sort()
+
+    def places_held_by(holders: list[Any]) -> Tensor:
+        held = _as_a_tensor(map(id, filter(gc.is_tracked, _referents_of(holders))))
+        nearest = torch.searchsorted(addresses, held).clamp_(max=len(objects) - 1)
+        return order[nearest[addresses[nearest] == held]]
+
+    from_within = places_held_by(objects).bincount(minlength=len(objects))
+    is_alive = _as_a_tensor(map(sys.getrefcount, objects)) - _OWN_REFERENCES > from_within
+    reached = is_alive.nonzero().flatten()
+    while len(reached):
+        further = places_held_by(list(map(objects.__getitem__, reached.tolist())))
+        reached = further[~is_alive[further]].unique()
+        is_alive[reached] = True
+    return list(map(objects.__getitem__, (~is_alive).nonzero().flatten().tolist()))
 
 
-def _by_id(objects: list[Any]) -> dict[int, Any]:
-    return dict(zip(map(id, objects), objects))
+def _as_a_tensor(numbers: Iterable[int]) -> Tensor:
+    """With millions of objects, dicts take several times as long."""
+    packed = array.array("q", itertools.chain(numbers, [0]))  # torch takes no empty buffer
+    return torch.frombuffer(packed, dtype=torch.int64)[:-1]
 
 
 def _referents_of(objects: list[Any]) -> Iterator[Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Any, Iterable, Iterator, NamedTuple
+from typing import Any, Iterable, Iterator, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -184,6 +184,11 @@ class Unclaimed:
     @property
     def total(self) -> int:
         return sum(self.sizes.values())
+
+    def may_be_held_by(self, tensors: Sequence[Tensor]) -> bool:
+        """A tensor on the CPU may have a graph on the GPU."""
+        has_a_graph = any(not tensor.is_cuda and tensor.grad_fn is not None for tensor in tensors)
+        return has_a_graph or not self.sizes.keys().isdisjoint(_addresses(tensors))
 
     def claim(self, tensors: Iterable[Tensor]) -> int:
         """The bytes that nothing has claimed before."""

@@ -41,7 +41,7 @@ class Attribution:
             self._count_inputs_of_checkpoints()
         if self._is_much_unclaimed() and live.is_complete:  # or else the program may hold what seems to be an error's
             self._count_earlier_errors(error, live.errors)
-        if self._is_much_unclaimed():
+        if self._is_much_unclaimed() and self._unclaimed.may_be_held_by(instances_of(Tensor)):
             self._count_the_rest_of_the_heap()
         self.breakdown.held.sort(key=lambda held: -held.size)
         self.breakdown.is_checkpointed = self.graphs.is_checkpointed or any(
@@ -139,9 +139,9 @@ class Attribution:
         """What is alive is counted before the garbage, which may share its memory."""
         unreachable = heap.unreachable_objects()
         dead = set(map(id, unreachable))
-        modules = [module for module in instances_of(Module) if id(module) not in dead]
-        optimizers = [optimizer for optimizer in instances_of(Optimizer) if id(optimizer) not in dead]
-        tensors = [tensor for tensor in instances_of(Tensor) if id(tensor) not in dead]
+        kinds: tuple[type[Any], ...] = Module, Optimizer, Tensor
+        alive = [found for found in instances_of(*kinds) if id(found) not in dead]
+        modules, optimizers, tensors = ([found for found in alive if issubclass(type(found), kind)] for kind in kinds)
         tree = ModelTree(module for module in modules if id(module) not in self.tree.members)
         self._count_models(tree, optimizers, tensors)
         in_graphs_of_garbage = self.graphs.behind(found for found in unreachable if issubclass(type(found), Tensor))

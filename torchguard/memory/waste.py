@@ -27,7 +27,7 @@ _OWN_CONTEXT = GIB  # about the most that CUDA and its libraries take in a proce
 def causes(oom: OomContext) -> list[str]:
     """The largest first. Without any one of them, the rest of the step would fit as far as that can be foreseen."""
     found = [*_of_other_processes(oom), *_of_garbage(oom), *_of_variables(oom)]
-    may_grow = (held for held in oom.breakdown.held if held.role in (Role.GRAPHS, Role.RESULTS))
+    may_grow = (held for held in oom.breakdown.held if held.role is Role.GRAPHS)
     if not any(_is_enough(oom, held.size) for held in may_grow):  # or else it would fill the cache's room too
         found += _of_the_cache(oom)
     enough = [(size, text) for size, text in found if _is_enough(oom, size)]
