@@ -79,8 +79,9 @@ bench: front
 gpu: $(READY)
 	$(BIN)/python -m benchmarks.gpu
 
-sweep: $(READY)
-	$(BIN)/python -m tests.drygpu -m benchmarks.sweep
+sweep: $(ENV)/ready
+	$(ENV)/bin/python -m benchmarks.layouts
+	$(ENV)/bin/python -m tests.drygpu -m benchmarks.sweep
 
 $(READY): setup.cfg
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -66,7 +66,7 @@ def known_bad_table():
 def _backends(bug):
     first, *others = bug.backends
     if others:
-        return f"; probably {others[0].value} too"
+        return f"; {'' if first is Backend.CUDA else f'{first.value}, and '}probably {others[0].value} too"
     return "" if first is Backend.CUDA else f"; {first.value} only"
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from .. import hooks, rules
+from ..reroute.table import KNOWN_BUGS
 from ..runtime.installed import BUILD
 from ..runtime.releases import Backend
 
@@ -14,7 +15,12 @@ def _state(name: str, active: set[str]) -> str:
         return "active"
     if any(rule.is_needed() for rule in rules.RULES if rule.name == name):
         return "inactive: needs torch 2.4 or later"
-    return "inactive: a CPU-only build" if BUILD.backend is Backend.CPU else "inactive: this torch does not need it"
+    is_for_a_gpu = not any(bug.on_cpu for bug in KNOWN_BUGS if bug.rule == name)
+    return (
+        "inactive: a CPU-only build"
+        if is_for_a_gpu and BUILD.backend is Backend.CPU
+        else "inactive: this torch does not need it"
+    )
 
 
 def rule_list() -> str:

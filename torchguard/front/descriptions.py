@@ -51,7 +51,8 @@ class SizeTest(NamedTuple):
 class SizeHook(Hook):
     def __init__(self, op: Any, rule: FallbackRule, key: str) -> None:
         super().__init__(op, rule, key)
-        self.is_counted, self.is_composite = not rule.inner, internals.dispatch.is_composite(op)
+        self.is_counted, self.is_composite = rule.is_counted, internals.dispatch.is_composite(op)
+        self.concerns_cpu, self.concerns_gpu = rule.concerns(on_cpu=True), rule.concerns(on_cpu=False)
         self.tests = [
             SizeTest(bound.factors, threshold / bound.times)
             for measure, threshold in rule.thresholds.items()

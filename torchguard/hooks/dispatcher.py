@@ -32,6 +32,7 @@ def _without(keys: Any, *unwanted: Any) -> Any:
 
 _BELOW = internals.dispatch.keys_after(Key.BackendSelect)
 _BELOW_AUTOGRAD = _without(internals.dispatch.keys_after(Key.AutogradOther), Key.BackendSelect)
+_AUTOGRAD_KEYS = {"AutogradCUDA": False, "AutogradCPU": True}  # and whether each is the CPU's
 _SPARSE = (Key.SparseCPU, Key.SparseCUDA)
 
 _libraries: dict[str, torch.library.Library] = {}  # by namespace
@@ -52,7 +53,7 @@ def install(wanted: Sequence[Rule]) -> None:
             if rule.below_autograd:
                 _register(_kernel(op, rule, _route_below_autograd), op, rule, "BackendSelect")
             if rule.above_autograd:
-                for key in ("AutogradCUDA", "AutogradCPU") if rule.checks_values else ("AutogradCUDA",):
+                for key in (key for key, on_cpu in _AUTOGRAD_KEYS.items() if rule.concerns(on_cpu)):
                     _register(_kernel(op, rule, _route_above_autograd), op, rule, key)
             _hooked_ops.add(op)
             internals.dispatch.forget_routes(op)
@@ -94,7 +95,7 @@ def _kernel(op: Any, rule: Rule, route: Callable[[Any, Rule, Any], Handler]) -> 
 def _concerns(rule: Rule, backend: Any) -> bool:
     """Only tensors with real data have these as their highest key; meta and nested ones do not."""
     if not rule.checks_values:
-        return bool(backend == Key.CUDA)
+        return backend in (Key.CUDA, Key.CPU) and rule.concerns(on_cpu=backend == Key.CPU)
     return backend in (Key.CUDA, Key.CPU, Key.XPU, Key.MPS) or (rule.takes_sparse and backend in _SPARSE)
 
 

@@ -62,6 +62,13 @@ class _Names:
                 parameter.copy_(self.W(*parameter.shape) - 0.5)
         return layer(x)[0]  # type: ignore[no-any-return]
 
+    def update(self, optimizer: str, x: Tensor, is_fused: bool) -> Tensor:
+        """What one step adds to a weight in the layout of `x`, whose gradient is contiguous."""
+        weight = torch.zeros_like(x, requires_grad=True)
+        weight.grad = x.detach().contiguous()
+        getattr(torch.optim, optimizer)([weight], lr=0.5, fused=is_fused).step()
+        return weight.detach()
+
     def attend(self, x: Tensor, kernel: str, keys: Tensor | None = None, **options: Any) -> Tensor:
         with contextlib.ExitStack() as undo:
             for name in ("flash", "mem_efficient", "cudnn", "math") if x.is_cuda else ():

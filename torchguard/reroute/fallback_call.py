@@ -11,7 +11,7 @@ import torch
 from ..messages import tracebacks
 from ..messages.invocation import Invocation
 from ..messages.text import first_line
-from ..runtime import device
+from ..runtime import device, internals, stack
 from ..runtime.calls import Args, Call, Options
 from ..runtime.releases import dotted
 from ..runtime.tensors import holds_tensors, map_tensors, tensors_in
@@ -42,12 +42,12 @@ class FallbackCall:
 
     def serve(self) -> Any:
         if not self.rule.recovers:
-            return self.on_gpu()
+            return self.on_its_device()
         with policy.own_work():
             if any(_share_memory(out, tensor) for out in self.outs for tensor in tensors_in(self.args)):
                 self.args = map_tensors(torch.clone, self.args)  # a failed attempt would overwrite the input
             try:
-                return run_solver(self.invocation, self.call.op_path, self.args, self.kwargs, self.on_gpu)
+                return run_solver(self.invocation, self.call.op_path, self.args, self.kwargs, self.on_its_device)
             except SolverFailed as failure:
                 reason = messages.solver_failed(str(failure))
             return self.take(reason, functools.partial(on_cpu, self.op, *self.args))
@@ -82,17 +82,26 @@ class FallbackCall:
 
     def fallback_for(self, sizes: Sizes, bug: KnownBug) -> Fallback | None:
         fallback: Fallback | None = bug.fallback
+        if fallback in sizes.out_of_reach:
+            return None
         if fallback is Fallback.SPLIT and not fallbacks.can_split(sizes, self.fits):
             fallback = Fallback.CPU if fallbacks.fits_the_host(sizes) else None
         return None if fallback is Fallback.CPU and device.is_capturing() else fallback  # a graph cannot hold that trip
 
-    def on_gpu(self) -> Any:
+    def on_its_device(self) -> Any:
         plan = internal_errors.attempt(self.plan, f"planning a fallback for {self.rule.name}")
         if plan is None:
             return self.untouched()
         sizes, bug, fallback = plan
         reason = _reason_for(bug, fallback)
-        if bug.fails_with:
+        if bug.shows_in_result and (self.call.on_cpu or (self.policy.wait and not device.is_capturing())):
+            result = self.untouched()
+            if not internal_errors.attempt(lambda: self.went_wrong(sizes, result), f"checking {self.rule.name}"):
+                return result
+            del result  # and its graph
+        elif bug.shows_in_result and (self.policy.strict or not sizes.is_likely_wrong):
+            return self.untouched()
+        elif bug.fails_with:
             try:
                 return self.untouched()
             except RuntimeError as error:
@@ -107,6 +116,12 @@ class FallbackCall:
             self.refuse(reason)
         return self.take(reason, lambda: self.apply(fallback, sizes, ()))
 
+    def went_wrong(self, sizes: Sizes, result: Any) -> bool:
+        if not self.call.on_cpu:
+            self.policy.count_wait(self.rule.name, str(stack.site()))
+        with policy.own_work(), internals.modes.unobserved(), torch.no_grad(), device.waits_allowed():
+            return sizes.went_wrong(result, self.op)
+
     def apply(self, fallback: Fallback | None, sizes: Sizes, tried: Sequence[Fallback]) -> Any:
         def again(*args: Any) -> Any:
             """A piece, or a contiguous copy, may still meet another bug."""
@@ -118,13 +133,17 @@ class FallbackCall:
             return fallbacks.in_pieces(sizes, self.op if sizes.split else again, self.fits, self.most_reach())
         if fallback is Fallback.CONTIGUOUS:
             return fallbacks.contiguous(sizes, again)
-        if fallback in (Fallback.FLATTEN, Fallback.COPY_KEYS, Fallback.PAD, Fallback.CHANNELS_LAST):
-            return sizes.rearranged(again)
         if fallback is Fallback.LONG_INDICES:
             return fallbacks.with_long_indices(sizes, self.op)
         if fallback is Fallback.NO_CUDNN:
             return fallbacks.without_cudnn(sizes, self.op)
-        return on_cpu(self.op, *sizes.args)
+        if fallback is Fallback.OTHER_ATTENTION:
+            return fallbacks.without_cudnn_attention(sizes, again)
+        if fallback is Fallback.TRAINED_QUERY:
+            return again(sizes.input.detach().requires_grad_(), *sizes.args[1:])
+        if fallback in (Fallback.CPU, None):
+            return on_cpu(self.op, *sizes.args)
+        return sizes.rearranged(again)
 
     def refuse(self, reason: messages.FallbackReason) -> None:
         self.policy.count_error(self.rule.name)
@@ -154,13 +173,13 @@ def warn_of_escape(active: policy.Policy, bug: KnownBug, invocation: Invocation)
 
 def _reason_for(bug: KnownBug, fallback: Fallback | None) -> messages.FallbackReason:
     ways = [_WAYS_OUT[bug.fallback]]
-    if bug.backward:
+    if bug.backward and not bug.on_cpu:
         ways.append("use torch.no_grad() if it needs no gradient")
     if bug.fixed != NEVER:
         ways.append(f"upgrade to torch {dotted(bug.fixed)} or later")
     facts = [("bug", f"{bug.call}: {bug.condition}"), ("report", bug.link)]
     where = f"on torch {torch.__version__}" if bug.is_certain else "as far as is known"
-    how = "at this size" if bug.at > 1 else "for this input"
+    how = "at this size" if bug.at > 1 and not bug.shows_in_result else "for this input"
     return messages.FallbackReason(
         f"{how}, {where}, {bug.symptom.value}", facts, fallback and fallback.value, ", ".join(ways)
     )
@@ -175,6 +194,13 @@ _WAYS_OUT = {
     Fallback.CHANNELS_LAST: "Convert the input to torch.channels_last_3d",
     Fallback.LONG_INDICES: "Pass int64 ids",
     Fallback.NO_CUDNN: "Cut the sequence into shorter ones",
+    Fallback.OTHER_ATTENTION: "Call torch.backends.cuda.enable_cudnn_sdp(False)",
+    Fallback.TRAINED_QUERY: "Let the query require a gradient",
+    Fallback.GRADIENT_LIKE_INPUT: "Keep the model and its input contiguous, and not channels_last",
+    Fallback.FLOAT32_MEAN: "Call .float() on the logits",
+    Fallback.CONTIGUOUS_UPDATE: "Pass fused=False",
+    Fallback.FLOAT32_UPDATE: "Pass fused=False",
+    Fallback.SVD: 'Pass driver="gelsd"',
     Fallback.CPU: "Move the input to the CPU",
 }
 

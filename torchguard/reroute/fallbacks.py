@@ -90,6 +90,16 @@ def _cudnn_off() -> Iterator[None]:
             internals.cuda.set_cudnn_enabled(was_enabled)
 
 
+def without_cudnn_attention(sizes: Sizes, op: Op) -> Any:
+    """The program may have allowed no other kernel. cuDNN would have laid the result out as the query is."""
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    with _cudnn_lock, sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        result = op(*sizes.args)
+    order = layout.order_of(sizes.input, ())
+    return result.permute(order).contiguous().permute(layout.inverse(order))
+
+
 def on_cpu(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """The moves are differentiable, so the backward pass runs on the CPU too and avoids the broken routine."""
     first = next(tensors_in(args))

@@ -21,14 +21,14 @@ class FallbackHandler:
     """For one op on one backend."""
 
     def __init__(self, rule: FallbackRule, call: Call) -> None:
-        self._rule, self._call, self._rows = rule, call, rule.bugs
-        self._thresholds = rule.thresholds
+        self._rule, self._call, self._thresholds = rule, call, rule.thresholds
+        self._rows = [row for row in rule.bugs if row.on_cpu == call.on_cpu]
 
     def handle(self, args: Args, kwargs: Options) -> Any:
         active, rule = current_policy(), self._rule
         if active is None or rule.name in active.skip:
             return self._call(*args, **kwargs)
-        if not rule.inner:
+        if rule.is_counted:
             active.count_check(rule.name)
         if not rule.recovers and self._is_ordinary(args, kwargs):
             return self._call(*args, **kwargs)

@@ -18,6 +18,10 @@ def pytorch_issue(number: int) -> str:
     return f"https://github.com/pytorch/pytorch/issues/{number}"  # GitHub redirects to a pull request
 
 
+def pytorch_source(file: str) -> str:
+    return f"https://github.com/pytorch/pytorch/blob/main/aten/src/ATen/native/{file}"
+
+
 class Fallback(enum.Enum):
     SPLIT = "in tiles"
     CONTIGUOUS = "on a contiguous copy"
@@ -27,6 +31,13 @@ class Fallback(enum.Enum):
     CHANNELS_LAST = "in channels_last layout"
     LONG_INDICES = "with 64-bit indices"
     NO_CUDNN = "without cuDNN"
+    OTHER_ATTENTION = "on another attention kernel"
+    TRAINED_QUERY = "as if the query needed a gradient"
+    GRADIENT_LIKE_INPUT = "on a gradient in the input's layout"
+    FLOAT32_MEAN = "with the mean in float32"
+    CONTIGUOUS_UPDATE = "on contiguous copies"
+    FLOAT32_UPDATE = "on float32 copies"
+    SVD = 'with driver="gelsd"'
     CPU = "on the CPU"
 
 
@@ -40,12 +51,14 @@ class Symptom(enum.Enum):
     ILLEGAL_ACCESS = "the kernel goes out of bounds"
     WRONG = "it silently returns wrong values"
     WRONG_GRADIENT = "the gradient is silently wrong"
+    NAN_GRADIENT = "the gradient can be NaN"
+    WRONG_UPDATE = "the weights are silently updated wrongly"
     ERROR_OR_WRONG = "it fails or silently returns wrong values"
 
 
 class Evidence(enum.Enum):
     CONFIRMED = "confirmed"  # on a real card
-    REPRODUCED = "reproduced"  # with the real wheel's host code
+    REPRODUCED = "reproduced"  # on the CPU, or with the real wheel's host code
     REPORTED = "reported"
 
 
@@ -83,10 +96,15 @@ class KnownBug:
     since: Release = (0, 0)
     fixed: Release = NEVER
     established: tuple[Release, Release] = ALWAYS  # from, and before. Only there may strict mode refuse the call.
-    backends: tuple[Backend, ...] = (Backend.CUDA,)
+    backends: tuple[Backend, ...] = (Backend.CUDA,)  # or the CPU alone, which every build has
     toolkit_fixed: Release = NEVER
     is_exact: bool = False  # the measure is the kernel's own arithmetic, so a piece may come right up to it
     fails_with: str | None = None  # the boundary is unclear, so the call is tried, and this error brings the fallback
+    shows_in_result: bool = False  # it depends on the values, so the call runs, and `went_wrong` looks at its result
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.backends[0] is Backend.CPU
 
     @property
     def is_certain(self) -> bool:
@@ -108,11 +126,12 @@ def applying(table: Sequence[KnownBug], build: Build) -> list[KnownBug]:
     """The rows for this build, the certain ones first. One with no known fix applies to every later torch."""
     found = []
     for bug in table:
-        if build.backend not in bug.backends or build.toolkit >= bug.toolkit_fixed or build.release < bug.since:
+        backend = Backend.CPU if bug.on_cpu else build.backend
+        if backend not in bug.backends or build.toolkit >= bug.toolkit_fixed or build.release < bug.since:
             continue
         is_established = bug.established[0] <= build.release < bug.established[1]
         # The evidence of a row for several backends comes from the first. The others only share the kernel's source.
-        if build.release < bug.fixed and is_established and build.backend is bug.backends[0]:
+        if build.release < bug.fixed and is_established and backend is bug.backends[0]:
             found.append(bug)
         elif build.release < bug.fixed or (build.release == bug.fixed and build.prerelease):
             found.append(replace(bug, established=NOWHERE))

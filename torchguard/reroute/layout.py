@@ -79,6 +79,15 @@ def within_reach(tensor: Tensor, limit: float) -> Tensor:
     return stored.permute(order).contiguous().permute(inverse(order)).expand(tensor.shape)
 
 
+def is_taken_for_channels_last(tensor: Tensor) -> bool:
+    """As torch's kernels decide it: by the order of the strides, even if there are gaps or a size is 1."""
+    if tensor.dim() not in (4, 5) or not tensor.numel():
+        return False
+    strides, inside_out = tensor.stride(), [1, *range(tensor.dim() - 1, 1, -1)]
+    ends = [strides[dim] * tensor.size(dim) for dim in inside_out]
+    return 0 < strides[1] != ends[-1] and all(end <= strides[dim] for end, dim in zip(ends, [*inside_out[1:], 0]))
+
+
 def channels_last(tensor: Any) -> Any:
     """`contiguous` would leave the strides of one channel or one pixel, by which the next op picks its layout."""
     return tensor if tensor is None else tensor.clone(memory_format=torch.channels_last)

@@ -1,4 +1,4 @@
-"""cross_entropy and nll_loss by rows."""
+"""cross_entropy and nll_loss, with a reduction of our own."""
 
 from __future__ import annotations
 
@@ -31,18 +31,22 @@ def loss_by_rows(
 
     inputs = logits, target, weight
     losses: torch.Tensor = split(unreduced, inputs, axes, lambda shape: fits(*first_piece(inputs, axes, shape)))
-    if reduction == NONE:
-        return losses
+    return losses if reduction == NONE else reduced(losses, target, weight, reduction, ignore_index)
+
+
+def reduced(
+    losses: torch.Tensor, target: torch.Tensor, weight: torch.Tensor | None, reduction: int, ignore_index: int
+) -> torch.Tensor:
     precise = torch.promote_types(losses.dtype, torch.float32)  # a half-precision sum overflows
     total = losses.sum(dtype=precise)
     if reduction == MEAN:
         total = total / (
-            losses.numel() if holds_probabilities else _total_weight(target, weight, ignore_index, precise)
+            losses.numel() if target.is_floating_point() else total_weight(target, weight, ignore_index, precise)
         )
     return total.to(losses.dtype)
 
 
-def _total_weight(
+def total_weight(
     target: torch.Tensor, weight: torch.Tensor | None, ignore_index: int, dtype: torch.dtype
 ) -> torch.Tensor:
     target = target.long()

@@ -30,6 +30,8 @@ class FallbackRule(Rule):
     recovers: add a rerun on the CPU when the GPU's solver fails.
     inner: the op is a kernel that a hooked op calls, and that compiled code or a function transform calls directly.
     only_compiled: hook it only once a compiler is loaded, so that eager code does not pay twice.
+    only_above_autograd: the op is made of others, or a hook below autograd would slow its calls on other devices.
+        Its calls are not counted as checks, as those of an inner op are not.
     escapes_in_graphs: under `torch.func`, or a backend that generates no code, its kernel is reached past the hook.
         A hook on that kernel would slow every model, so such a call gets only a warning.
     """
@@ -45,11 +47,13 @@ class FallbackRule(Rule):
         recovers: bool = False,
         inner: bool = False,
         only_compiled: bool = False,
+        only_above_autograd: bool = False,
         escapes_in_graphs: bool = False,
     ) -> None:
         super().__init__(name, ops, sizes)
         self.sizes, self.recovers, self.inner = sizes, recovers, inner or only_compiled
-        self.escapes_in_graphs = escapes_in_graphs
+        self.only_above_autograd, self.escapes_in_graphs = only_above_autograd, escapes_in_graphs
+        self.is_counted = not (self.inner or only_above_autograd)
         self.waits_for_import = internals.inductor.COMPILERS if only_compiled else ()
 
     @property
@@ -64,8 +68,12 @@ class FallbackRule(Rule):
         rows = self.bugs
         return {row.measure: min(other.at for other in rows if other.measure == row.measure) for row in rows}
 
+    def concerns(self, on_cpu: bool) -> bool:
+        recovers = self.recovers and not on_cpu and BUILD.backend is not Backend.CPU
+        return recovers or any(bug.on_cpu == on_cpu for bug in self.bugs)
+
     def is_needed(self) -> bool:
-        return BUILD.backend is not Backend.CPU and (self.recovers or bool(self.bugs))
+        return self.concerns(on_cpu=False) or self.concerns(on_cpu=True)
 
     @property
     def above_autograd(self) -> bool:  # type: ignore[override]
@@ -74,4 +82,6 @@ class FallbackRule(Rule):
     @property
     def below_autograd(self) -> bool:  # type: ignore[override]
         """Inference mode and compiled code skip the hook above."""
+        if self.only_above_autograd:
+            return False
         return self.inner or self.recovers or not all(bug.backward for bug in self.bugs)

@@ -14,6 +14,8 @@ from torch import Tensor
 
 from ..runtime.calls import Args, Options
 from ..runtime.tensors import needs_grad
+from . import layout
+from .known_bugs import Fallback
 from .split import Axis
 
 _ALL_DIMS = 64
@@ -27,8 +29,12 @@ class Of(enum.IntEnum):
     NUMBERS = 2  # the product of 1 + |n|, for a number or a list of them
     LARGEST = 3  # |n|, or the largest in a list
     INVERSE = 4  # 1 / |n|, and at least 1
-    IS_FLOAT64 = 5  # 1 or 0, as is the next
+    IS_FLOAT64 = 5  # 1 or 0, as are the rest
     IS_EXPANDED = 6  # whether a stride is 0
+    IS_FLOAT16 = 7
+    NEEDS_GRAD = 8
+    HAS_A_SIZE_OF_1 = 9  # in `shape[start:stop]`, as for the next
+    HAS_64_MODULO_128 = 10
 
 
 class Factor(NamedTuple):
@@ -74,6 +80,8 @@ class Sizes:
     args: Args  # set once a measure has reached a threshold, as are the next two
     options: Options
     is_backward_kernel = False
+    is_likely_wrong = False  # for a bug that depends on the values, where they may not be read
+    out_of_reach: tuple[Fallback, ...] = ()  # fallbacks that only the op which calls this one could take
     mask_position: int | None = None  # attention's mask has aligned strides, which a copy of a piece would lose
     upper_bounds: ClassVar[
         UpperBounds
@@ -111,6 +119,10 @@ class Sizes:
         """For a fallback of this op's own: the whole call, in a shape or layout that the kernel gets right."""
         raise NotImplementedError
 
+    def went_wrong(self, result: Any, op: Callable[..., Any]) -> bool:
+        """For a bug that depends on the values."""
+        raise NotImplementedError
+
 
 class Planes(Sizes):
     """For input of shape ([batch,] channels, *spatial). Every tensor of the call leads with the same dimensions."""
@@ -128,12 +140,7 @@ class Planes(Sizes):
 
     @property
     def is_channels_last(self) -> bool:
-        """As torch's kernels decide it: by the order of the strides, even if there are gaps."""
-        if self.input.dim() != 4 or not self.input.numel():
-            return False
-        (batch, channel, row, column), (_, channels, rows, columns) = self.input.stride(), self.input.shape
-        pixel_end, row_end, image_end = channel * channels, column * columns, row * rows
-        return 0 < channel != image_end and pixel_end <= column and row_end <= row and image_end <= batch
+        return self.input.dim() == 4 and layout.is_taken_for_channels_last(self.input)
 
     def is_valid(self) -> bool:
         return self.input.dim() - self.spatial_dims in (1, 2) and self.input.numel() > 0

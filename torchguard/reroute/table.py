@@ -1,10 +1,11 @@
-"""Valid calls that some torch gets wrong on a GPU. The rules, docs/known-bad.md, the tests and `doctor` read this."""
+"""Valid calls that some torch gets wrong. The rules, docs/known-bad.md, the tests and `doctor` read this."""
 
 from __future__ import annotations
 
 from ..runtime.releases import Backend
 from .known_bugs import INT32, NOWHERE, Evidence, Example, Fallback, KnownBug, Symptom
 from .known_bugs import pytorch_issue as _pytorch
+from .known_bugs import pytorch_source as _source
 
 GRID = 65536  # a launch may have one block fewer than this along y or z
 UINT32 = 2**32
@@ -14,11 +15,8 @@ SMALL_BYTES = 32 << 20  # below this, asking the driver for free memory would co
 CONFIRMED, REPRODUCED, REPORTED = Evidence.CONFIRMED, Evidence.REPRODUCED, Evidence.REPORTED
 ON_2_11 = ((2, 11), (2, 12))  # the release that ran on a card
 ROCM = (Backend.ROCM,)
+CPU = (Backend.CPU,)
 BOTH = (Backend.CUDA, Backend.ROCM)  # ROCm compiles the same source, and so has its errors of arithmetic and logic
-
-
-def _source(file: str) -> str:
-    return f"https://github.com/pytorch/pytorch/blob/main/aten/src/ATen/native/{file}"
 
 
 def _huge(shape: str, code: str, bits: int = 31, grows: int = 1) -> Example:
@@ -34,6 +32,7 @@ _TRIANGULAR = (
     "torch.linalg.solve_triangular(W({0}, 2, 2) + 2 * eye(2), x.permute(1, 2, 0), upper=True).permute(2, 0, 1)"
 )
 _LOSS = "F.cross_entropy(x, labels(x), reduction='none')"
+_MEAN_LOSS = "F.cross_entropy(x, labels(x))"
 
 # fmt: off
 DISTANCES = (
@@ -154,6 +153,13 @@ LOSSES = (
         when=lambda s: s.is_spatial, backward=True, fixed=(2, 4),  # from then on, the softmax rule sees it
         backends=BOTH,
     ),
+    KnownBug(  # below this many, the mean loss would have to exceed 32
+        "float16_loss", "cross_entropy, nll_loss in float16",
+        "a mean over 2,048 targets or more, whose number or summed loss reaches 65,520", "float16_targets", 2048,
+        Symptom.WRONG, _pytorch(85791), REPORTED,
+        Example("1, 10, n", _MEAN_LOSS, 1000, 70000, "float16", reference=_MEAN_LOSS),
+        fallback=Fallback.FLOAT32_MEAN, since=(2, 4), backends=BOTH, shows_in_result=True,
+    ),
 )
 
 _ATTENTION = "scaled_dot_product_attention"
@@ -220,6 +226,30 @@ ATTENTION = (
         when=lambda s: s.is_efficient and s.mixes_up_heads, fallback=Fallback.COPY_KEYS, since=(2, 2), fixed=(2, 14),
         established=((2, 8), (2, 14)),
     ),
+    KnownBug(  # it takes a row whose scores are all below about -88, so the failure is never certain
+        "attention", f"{_ATTENTION} backward, cuDNN before 9.26",
+        "compute capability 9, no is_causal, and a key length of 64 modulo 128", "ends_in_half_a_tile", 1,
+        Symptom.NAN_GRADIENT, _pytorch(196678), REPORTED,
+        Example("2, 1, n, 64", "attend(x, 'cudnn', attn_mask=W(n, n) - 120)", 128, 192, "bfloat16"),
+        when=lambda s: s.is_cudnn and s.cudnn_version < 92600, fallback=Fallback.OTHER_ATTENTION, backward=True,
+        since=(2, 11), fixed=(2, 15), established=NOWHERE,
+    ),
+    KnownBug(
+        "attention", f"{_ATTENTION}, cuDNN 9.19 to 9.25.0 but not 9.24.1", "compute capability 10 or 11, and one query",
+        "decodes_on_blackwell", 1, Symptom.WRONG, _pytorch(193893), REPORTED,
+        Example("64, 28, n, 128", "attend(x, 'cudnn', W(1, 4, 1200, 128).repeat(len(x), 1, 1, 1), enable_gqa=True)", 2, 1,
+                "bfloat16"),
+        when=lambda s: s.is_cudnn and 91900 <= s.cudnn_version <= 92500 and s.cudnn_version != 92401,
+        fallback=Fallback.OTHER_ATTENTION, since=(2, 11), fixed=(2, 14), established=NOWHERE,
+    ),
+    KnownBug(
+        "attention", f"{_ATTENTION} backward, memory-efficient", "only the mask needs a gradient",
+        "trains_only_the_mask", 1, Symptom.ILLEGAL_ACCESS, _pytorch(148476), REPORTED,
+        Example("2, 1, 64, 64", "attend(W(2, 1, 64, 16) + zero(x.sum()) if n else W(2, 1, 64, 16), 'efficient', "
+                "attn_mask=x)", 1, 0),
+        when=lambda s: s.is_efficient, fallback=Fallback.TRAINED_QUERY, backward=True, forms=("whole",), since=(2, 1),
+        fixed=(2, 14), established=((2, 6), (2, 14)),
+    ),
 )
 
 CONVOLUTION = (
@@ -244,7 +274,8 @@ POOLING = (
     KnownBug(
         "avg_pool", "avg_pool3d backward", "overlapping windows, and 2^31 elements or more", "elements", INT32,
         Symptom.ILLEGAL_ACCESS, _pytorch(188229), CONFIRMED, _huge(VIDEO, "F.avg_pool3d(x, 3, 2)"),
-        when=lambda s: s.overlaps, backward=True, forms=("3d",), established=ON_2_11, backends=BOTH,
+        when=lambda s: s.overlaps, backward=True, forms=("3d",), fixed=(2, 14), established=ON_2_11,
+        backends=BOTH,
     ),
     KnownBug(
         "adaptive_pool", "adaptive_avg_pool1d, 2d", "input length x output length reaches 2^31", "span", INT32,
@@ -410,7 +441,7 @@ ROWS = (
         "softmax", "softmax, log_softmax", "float64, several rows, and an odd width from 513 to 1,023",
         "odd_float64_width", 513, Symptom.ILLEGAL_ACCESS, _pytorch(154634), REPORTED,
         Example("9, n", "x.softmax(1)", 511, 1017, "float64"), fallback=Fallback.PAD, since=(2, 4), fixed=(2, 8),
-        established=NOWHERE, backends=ROCM,
+        established=NOWHERE, backends=(Backend.ROCM, Backend.CUDA),
     ),
     KnownBug(
         "cumsum", "cumsum backward", "more than 2^32 elements, not along the last dimension", "elements", UINT32 + 1,
@@ -459,6 +490,56 @@ ROWS = (
         fallback=Fallback.NO_CUDNN, established=((2, 4), (2, 12)),
     ),
 )
+
+_AFTER_A_NORM = "F.conv2d(F.instance_norm(x), {})"
+_SHIFTS = "torch.stack([eye(3), eye(3).roll(n, 1).triu()])"
+# Older releases have some of these too, but no hooks.
+ON_THE_CPU = (
+    KnownBug(
+        "batch_norm", "instance_norm, batch_norm backward",
+        "a size of 1, as with one sample, and a channels_last gradient for contiguous input, or the reverse",
+        "mixes_layouts", 1, Symptom.WRONG_GRADIENT, _source("Normalization.cpp"), REPRODUCED,
+        Example("n, 4, 5, 6", _AFTER_A_NORM.format("last(W(3, 4, 3, 3))"), 2, 1,
+                reference=_AFTER_A_NORM.format("W(3, 4, 3, 3)")),
+        fallback=Fallback.GRADIENT_LIKE_INPUT, backward=True, since=(2, 4), established=((2, 4), (2, 17)), backends=CPU,
+    ),
+    KnownBug(
+        "float16_loss", "cross_entropy, nll_loss in float16",
+        "a mean over targets whose number or summed loss reaches 65,520", "float16_targets", 2, Symptom.WRONG,
+        _pytorch(61523), REPRODUCED, Example("n, 10", _MEAN_LOSS, 1000, 70000, "float16", reference=_MEAN_LOSS),
+        fallback=Fallback.FLOAT32_MEAN, since=(2, 4), backends=CPU, shows_in_result=True,
+    ),
+    KnownBug(
+        "fused_optimizer", "fused SGD", "float16 or bfloat16 weights of 16 elements or more (8 on Arm)",
+        "has_half_precision", 1, Symptom.WRONG_UPDATE, _pytorch(191763), REPRODUCED,
+        Example("n,", "update('SGD', x, True)", 7, 64, "bfloat16", reference="update('SGD', x, False)"),
+        fallback=Fallback.FLOAT32_UPDATE, forms=("sgd",), since=(2, 4), fixed=(2, 14), backends=CPU,
+    ),
+    KnownBug(
+        "fused_optimizer", "fused Adam, AdamW, Adagrad, SGD",
+        "a weight with gaps, or whose gradient or state has another layout", "mixes_layouts", 1, Symptom.WRONG_UPDATE,
+        _source("cpu/FusedAdamKernel.cpp"), REPRODUCED,
+        Example("4, 3, n, n", "update('Adam', last(x), True)", 1, 2, reference="update('Adam', x, False)"),
+        fallback=Fallback.CONTIGUOUS_UPDATE, since=(2, 4), established=((2, 4), (2, 17)), backends=CPU,
+    ),
+    KnownBug(
+        "lstsq", "linalg.lstsq", "the default driver, and a rank-deficient matrix whose rank it underestimates",
+        "uses_gelsy", 1, Symptom.WRONG, _pytorch(187411), REPRODUCED,
+        Example("2, 3, 1", f"torch.linalg.lstsq({_SHIFTS}, x)[0]", 0, 1, reference=f"torch.linalg.pinv({_SHIFTS}) @ x"),
+        fallback=Fallback.SVD, since=(2, 4), fixed=(2, 14), backends=CPU, shows_in_result=True,
+    ),
+)
 # fmt: on
 
-KNOWN_BUGS = (*LOSSES, *DISTANCES, *SOLVERS, *ATTENTION, *CONVOLUTION, *POOLING, *RESAMPLING, *PADDING, *ROWS)
+KNOWN_BUGS = (
+    *LOSSES,
+    *DISTANCES,
+    *SOLVERS,
+    *ATTENTION,
+    *CONVOLUTION,
+    *POOLING,
+    *RESAMPLING,
+    *PADDING,
+    *ROWS,
+    *ON_THE_CPU,
+)

@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import Collection, NamedTuple
 
 from ..runtime.releases import Release
-from .known_bugs import NEVER, pytorch_issue
+from .known_bugs import NEVER, pytorch_issue, pytorch_source
 
-CUDA, ROCM, MPS, XPU = "CUDA", "ROCm", "MPS", "XPU"
+CPU, CUDA, ROCM, MPS, XPU = "CPU", "CUDA", "ROCm", "MPS", "XPU"
 
 _TOO_COMMON = "A hook on this op would slow every model."
 _NO_BOUNDARY = "The report does not say exactly which calls fail."
+_RARE = "Few programs make this call."
 _NO_FALLBACKS = "There are no fallbacks on this device."
 
 
@@ -56,10 +57,6 @@ UNCOVERED = (
         "Split the batch.", _TOO_COMMON, pytorch_issue(196431), since=(2, 12), fixed=(2, 15),
     ),
     Uncovered(
-        "embedding_bag backward with per_sample_weights, on a very large table", "The gradient is wrong.",
-        "Upgrade torch.", _NO_BOUNDARY, pytorch_issue(193408), fixed=(2, 15),
-    ),
-    Uncovered(
         "range, linspace and logspace of more than 2^32 elements", "The last values are wrong.",
         "Make the result in parts.", "The parts would round differently from the whole.", pytorch_issue(197713),
         fixed=(2, 15),
@@ -67,6 +64,26 @@ UNCOVERED = (
     Uncovered(
         "bincount of a value of 2^31 or more", "The kernel goes out of bounds.", "Count on the CPU.",
         "Seeing it coming would add a sync to every bincount.", pytorch_issue(189685), fixed=(2, 15),
+    ),
+    Uncovered(
+        "torch's own batch norm backward in half precision, as SyncBatchNorm uses", "Partial sums can overflow.",
+        "Run the norm in float32.", "It depends on values within the kernel.", pytorch_issue(195701), fixed=(2, 15),
+    ),
+    Uncovered(
+        "Attention with causal_lower_right and more queries than keys", "The values are wrong.",
+        "Pass the mask as a tensor.", _RARE, pytorch_issue(193632), since=(2, 2), fixed=(2, 15),
+    ),
+    Uncovered(
+        "ctc_loss with zero_infinity on cuDNN", "Infinite losses stay infinite.", "Pass int64 targets, to avoid cuDNN.",
+        _NO_BOUNDARY, pytorch_issue(176911), fixed=(2, 14),
+    ),
+    Uncovered(
+        "RNN backward on cuDNN, if the saved output has been laid out anew", "The gradient is wrong.",
+        "Use no saved-tensor hook that changes strides.", _NO_BOUNDARY, pytorch_issue(198773), fixed=(2, 15),
+    ),
+    Uncovered(
+        "layer_norm of very many rows, other than those that are rerouted", "Rows are wrong, or are not written.",
+        "Split the batch.", _NO_BOUNDARY, pytorch_issue(199438), fixed=(2, 15), device=ROCM,
     ),
     Uncovered(
         "A float32 matmul of more than 524,288 rows, on gfx1201", "The values are wrong.", "Split the rows.",
@@ -89,6 +106,36 @@ UNCOVERED = (
         "nonzero, unique and indexing by a mask, with some drivers", "The result is cut short.",
         "Run them on the CPU, or change the driver.", _NO_FALLBACKS,
         "https://github.com/intel/torch-xpu-ops/issues/4396", since=(2, 13), device=XPU,
+    ),
+    Uncovered(
+        "group_norm on channels_last input whose mean is far larger than its spread", "The values lose their precision.",
+        "Make the input contiguous.", "Seeing it coming would take a pass over the values.",
+        pytorch_source("cpu/group_norm_kernel.cpp"), device=CPU,
+    ),
+    Uncovered(
+        "Attention with a NaN in the query", "The row is 0, which hides the NaN.", 'Find it with finite="op".',
+        "The call was not valid to begin with.", pytorch_issue(141128), since=(2, 5), device=CPU,
+    ),
+    Uncovered(
+        "fmax backward, probably on any device", "An operand that is NaN gets a gradient too.", "Use torch.where.", _RARE,
+        pytorch_issue(193035), since=(2, 14), fixed=(2, 15), device=CPU,
+    ),
+    Uncovered(
+        "ldexp backward with a negative integer exponent, probably on any device", "The gradient is 0.",
+        "Pass the exponent as a float.", _RARE, pytorch_issue(186566), since=(2, 11), fixed=(2, 14), device=CPU,
+    ),
+    Uncovered(
+        "Muon with nesterov=False in bfloat16, probably on any device", "It overwrites its momentum.",
+        "Keep the weights in float32.", "The bug is in Python, and not in an op.", pytorch_issue(194664), since=(2, 9),
+        fixed=(2, 15), device=CPU,
+    ),
+    Uncovered(
+        "jacfwd of jacfwd of det, probably on any device", "The values are wrong.", "Use jacrev.", _RARE,
+        pytorch_issue(192667), fixed=(2, 15), device=CPU,
+    ),
+    Uncovered(
+        "matrix_exp of one small float32 matrix, probably on any device", "It can be off by 2e-5.", "Use float64.",
+        "The error is small.", pytorch_issue(196592), fixed=(2, 15), device=CPU,
     ),
 )
 # fmt: on

@@ -22,6 +22,7 @@ from . import (
     indexing,
     linalg,
     losses,
+    optimizers,
     pooling,
     resampling,
     rows,
@@ -51,6 +52,7 @@ FAMILIES = {
     "distance": _declared_in(distance),
     "linalg": _declared_in(linalg),
     "layers": _declared_in(attention, convolution, pooling, resampling, rows),
+    "optimizers": _declared_in(optimizers),
 }
 RULES = tuple(rule for family in FAMILIES.values() for rule in family)
 NAMES = tuple(dict.fromkeys(rule.name for rule in RULES))

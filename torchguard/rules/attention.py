@@ -9,6 +9,7 @@ from typing import Any, Callable, ClassVar, Sequence
 import torch
 from torch import Tensor
 
+from ..reroute.known_bugs import Fallback
 from ..reroute.rule import reroutes
 from ..reroute.sizes import Factor, Of, Sizes, UpperBounds, product, sizes
 from ..reroute.split import Axis, split
@@ -29,6 +30,10 @@ def _is_passed_as_it_is(mask: Tensor) -> bool:
 def _differs_by_row_or_head(mask: Tensor) -> bool:
     stored = compact(mask) if _is_passed_as_it_is(mask) else mask
     return math.prod(stored.shape[-3:-1]) > 1
+
+
+def _major_capability(device: torch.device) -> int:
+    return torch.cuda.get_device_capability(device)[0]
 
 
 class _Attention(Sizes):
@@ -91,7 +96,7 @@ class _Attention(Sizes):
     def mixes_up_heads(self) -> bool:
         """The kernel then takes the heads for rows. It reads the wrong row of a mask, and forgets to be causal."""
         queries, keys, width = self.input.size(-2), self.key.size(-2), self.value.size(-1)
-        is_ampere_or_later = torch.cuda.get_device_capability(self.input.device)[0] >= 8
+        is_ampere_or_later = _major_capability(self.input.device) >= 8
         block = 64 if width <= (128 if is_ampere_or_later else 64) else 32
         if queries % block != 1 or self.value.stride(-3) or self.keeps_log_sum_exp:
             return False
@@ -109,6 +114,22 @@ class _Attention(Sizes):
         most_heads = _LARGEST_COPY * self.key.size(-3) // self.key.numel()
         return split(on_a_copy, self.args, by_heads, lambda steps: steps[0] <= most_heads)
 
+    @property
+    def ends_in_half_a_tile(self) -> bool:
+        """On Hopper, cuDNN's backward kernel gives the other half a score of 0, where it should be -inf."""
+        is_the_shape = self.key.dim() > 1 and self.key.size(-2) % 128 == 64 and not self.is_causal
+        return is_the_shape and _major_capability(self.input.device) == 9
+
+    @property
+    def decodes_on_blackwell(self) -> bool:
+        return self.input.dim() > 1 and self.input.size(-2) == 1 and _major_capability(self.input.device) in (10, 11)
+
+    @property
+    def trains_only_the_mask(self) -> bool:
+        """torch then keeps no log-sum-exp, which the backward kernel reads."""
+        return self.mask is not None and self.mask.requires_grad and not self.keeps_log_sum_exp
+
+    cudnn_version = property(lambda self: torch.backends.cudnn.version() or 0)
     drops_out = property(lambda self: self.dropout_p > 0)
     is_flash = property(lambda self: self.kernel == _FLASH)
     is_efficient = property(lambda self: self.kernel == _EFFICIENT)
@@ -120,9 +141,10 @@ class _Attention(Sizes):
 
 @reroutes("attention", "scaled_dot_product_attention")
 class attention(_Attention):
-    """`scaled_dot_product_attention`: split by batch, by heads or groups of heads, and by queries; or on a copy of
-    the keys."""
+    """`scaled_dot_product_attention`: split by batch, by heads or groups of heads, and by queries; on a copy of
+    the keys; on another kernel; or as if the query needed a gradient."""
 
+    form = "whole"
     mask_position = 3
     upper_bounds: ClassVar[UpperBounds] = {
         "planes": [product(sizes("query", stop=-2))],
@@ -131,6 +153,9 @@ class attention(_Attention):
         "mask_plane": [product(Factor(Of.EXTENT, "attn_mask"), times=_ALIGNED)],
         "dropout_offset": [product(sizes("query", stop=-1), sizes("key", start=-2, stop=-1), times=2)],
         "has_lone_query": [product(Factor(Of.IS_EXPANDED, "key"))],
+        "ends_in_half_a_tile": [product(Factor(Of.HAS_64_MODULO_128, "key", -2, -1))],
+        "decodes_on_blackwell": [product(Factor(Of.HAS_A_SIZE_OF_1, "query", -2, -1))],
+        "trains_only_the_mask": [product(Factor(Of.NEEDS_GRAD, "attn_mask"))],
     }
 
     def __init__(
@@ -165,6 +190,8 @@ class attention(_Attention):
 
 class _Kernel(_Attention):
     """As compiled code calls it. Dropout numbers its draws across the whole call, so with it there is no split."""
+
+    out_of_reach = (Fallback.OTHER_ATTENTION,)
 
     def axes(self) -> Sequence[Axis]:
         if self.drops_out:
@@ -209,12 +236,21 @@ class efficient_forward(_Kernel):
         return [*planes, by_queries] if planes and not needs_all_queries else planes
 
 
+@reroutes("attention", "_scaled_dot_product_cudnn_attention", only_compiled=True)
+class cudnn_forward(_Kernel):
+    kernel = _CUDNN
+
+    def __init__(self, query: Tensor, key: Tensor, *_: Any, **__: Any) -> None:
+        self.input, self.key = query, key
+
+
 class _BackwardKernel(_Kernel):
     is_backward_kernel = True
 
     def __init__(self, grad: Tensor, query: Tensor, key: Tensor, *rest: Any, **_: Any) -> None:
         self.input, self.key = query, key
         self.dropout_p = next(value for value in rest if isinstance(value, float))
+        self.is_causal = any(value is True for value in rest)
 
 
 @reroutes("attention", "_scaled_dot_product_flash_attention_backward", only_compiled=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Iterator, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -131,6 +131,26 @@ class triangular_solve(_System):
 
     def axes(self) -> Sequence[Axis]:
         return [Axis(self.right_hand_sides, [-1], [-1, None])]
+
+
+@reroutes("lstsq", "linalg_lstsq.out", inner=True)
+class lstsq(Sizes):
+    """`linalg.lstsq`: by an SVD, if the default driver has found too low a rank."""
+
+    def __init__(
+        self, A: Tensor, B: Tensor, rcond: float | None = None, *, driver: str | None = None, **_: Any
+    ) -> None:
+        self.input, self.uses_gelsy = A, (driver or "gelsy").lower() == "gelsy"
+
+    def went_wrong(self, result: Any, op: Callable[..., Any]) -> bool:
+        """It takes stale memory for a list of columns that it may not move, and stops at the first dependent one."""
+        rank = result[2]
+        may_be_too_low = (rank < min(self.input.shape[-2:])).any() and self.input.isfinite().all()
+        return bool(may_be_too_low and (rank < self.rearranged(op)[2]).any())
+
+    def rearranged(self, op: Callable[..., Any]) -> Any:
+        solution, residuals, rank, singular_values = torch.linalg.lstsq(*self.args, driver="gelsd")
+        return solution, residuals.new_empty(0), rank, singular_values.new_empty(0)  # gelsy gives neither
 
 
 def _lu_pivots(LU: Tensor, pivots: Tensor) -> Iterator[Condition]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterator, Sequence
+from typing import Any, Callable, ClassVar, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -11,10 +11,13 @@ from ..checks.conditions import INT_OR_LONG, Condition
 from ..checks.handlers import enforce_on
 from ..checks.rule import FastPath, Range, value_rule
 from ..messages.kinds import Kind
-from ..reroute.losses import MEAN, NONE, loss_by_rows
+from ..reroute.losses import MEAN, NONE, loss_by_rows, reduced, total_weight
 from ..reroute.rule import reroutes
-from ..reroute.sizes import OF_THE_INPUT, Sizes
+from ..reroute.sizes import OF_THE_INPUT, Factor, Of, Sizes, UpperBounds, product, sizes
+from ..runtime.tensors import map_tensors
 from ..state.policy import own_work
+
+_BEYOND_FLOAT16 = 65520  # the least number that rounds to inf
 
 
 def _takes_labels(input: Tensor, target: Tensor, weight: Tensor | None) -> bool:
@@ -93,6 +96,72 @@ class large_cross_entropy(Sizes):
         enforce_on(spatial_cross_entropy, "torch.ops.aten.nll_loss_nd.default", arguments[:5], {})
         with own_work():
             return loss_by_rows(op, lambda *piece: fits(*piece[:3], NONE), *arguments)
+
+
+class _Float16Mean(Sizes):
+    """torch keeps both the sum of the losses and that of the targets' weights in float16."""
+
+    upper_bounds: ClassVar[UpperBounds] = {
+        "float16_targets": [product(sizes("target"), Factor(Of.IS_FLOAT16, "input"))]
+    }
+    makes_the_sum = True
+
+    def __init__(
+        self,
+        input: Tensor,
+        target: Tensor,
+        weight: Tensor | None = None,
+        reduction: int = MEAN,
+        ignore_index: int = -100,
+        label_smoothing: float = 0.0,
+    ) -> None:
+        self.input, self.target, self.weight = input, target, weight
+        self.reduction, self.ignore_index, self.smoothing = reduction, ignore_index, label_smoothing
+
+    @property
+    def float16_targets(self) -> int:
+        """0 unless it takes their mean in float16. On a GPU, autocast widens the loss further down."""
+        input = self.input
+        if input.dtype is not torch.float16 or self.reduction != MEAN or input.dim() < 2 or not self.makes_the_sum:
+            return 0
+        return 0 if input.is_cuda and torch.is_autocast_enabled() else input.numel() // (input.size(1) or 1)
+
+    @property
+    def is_likely_wrong(self) -> bool:  # type: ignore[override]
+        return self.float16_targets >= _BEYOND_FLOAT16
+
+    def went_wrong(self, result: Any, op: Callable[..., Any]) -> bool:
+        if result.dtype is not torch.float16:
+            return False
+        weights = torch.zeros_like(result)
+        if not self.target.is_floating_point():
+            weights = total_weight(self.target, self.weight, self.ignore_index, torch.float32).half()
+        is_finite, has_finite_weights = torch.stack([result, weights]).isfinite().tolist()
+        return not (is_finite and has_finite_weights) and bool(self.rearranged(op).isfinite())
+
+
+@reroutes("float16_loss", "nll_loss_nd", only_above_autograd=True)
+class float16_loss(_Float16Mean):
+    """`cross_entropy`, `nll_loss`: with the mean in float32, if that in float16 overflows."""
+
+    def rearranged(self, op: Callable[..., Any]) -> Any:
+        with own_work():  # the labels have been checked
+            losses = op(self.input, self.target, self.weight, NONE, self.ignore_index)
+            return reduced(losses, self.target, self.weight, MEAN, self.ignore_index)
+
+
+@reroutes("float16_loss", "cross_entropy_loss", only_above_autograd=True)
+class soft_float16_loss(_Float16Mean):
+    @property
+    def makes_the_sum(self) -> bool:  # type: ignore[override]
+        """Otherwise it leaves that to `nll_loss`."""
+        return self.smoothing > 0 or self.target.is_floating_point()
+
+    def rearranged(self, op: Callable[..., Any]) -> Any:
+        """A sum over many classes can overflow too."""
+        widened = map_tensors(lambda tensor: tensor.float() if tensor.is_floating_point() else tensor, self.args)
+        with own_work():
+            return op(*widened).half()
 
 
 @value_rule("binary_cross_entropy", "binary_cross_entropy binary_cross_entropy.out", "input target", cpu_checks=True)

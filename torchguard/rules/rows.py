@@ -79,6 +79,36 @@ class rms_norm(_Norm):
     form = "rms_norm"
 
 
+@reroutes("batch_norm", "native_batch_norm_backward batch_norm_backward", inner=True)
+class batch_norm(Sizes):
+    """`batch_norm` and `instance_norm`, backward: on a gradient in the input's layout."""
+
+    is_backward_kernel = True
+    upper_bounds: ClassVar[UpperBounds] = {"mixes_layouts": [product(Factor(Of.HAS_A_SIZE_OF_1, "input"))]}
+
+    def __init__(self, gradient: Tensor, input: Tensor, *_: Any) -> None:
+        self.gradient, self.input = gradient, input
+
+    @property
+    def mixes_layouts(self) -> bool:
+        """torch compares the two by the order of their strides, which a size of 1 upsets, and then reads both alike."""
+        if 1 not in self.input.shape or self.input.dim() not in (4, 5) or self.gradient.shape != self.input.shape:
+            return False
+        pair = self.input, self.gradient
+        ones, others = (_dense_layouts_of(tensor) for tensor in pair)
+        return (
+            bool(ones and others) and not ones & others and len(set(map(layout.is_taken_for_channels_last, pair))) == 1
+        )
+
+    def rearranged(self, op: Callable[..., Any]) -> Any:
+        return op(torch.empty_like(self.input, dtype=self.gradient.dtype).copy_(self.gradient), *self.args[1:])
+
+
+def _dense_layouts_of(tensor: Tensor) -> set[torch.memory_format]:
+    last = torch.channels_last if tensor.dim() == 4 else torch.channels_last_3d
+    return {each for each in (torch.contiguous_format, last) if tensor.is_contiguous(memory_format=each)}
+
+
 @reroutes("softmax", "_softmax _log_softmax", escapes_in_graphs=True)
 class softmax(AlongOneDim):
     """`softmax`, `log_softmax`: split along the other dimensions, or with one column of padding."""

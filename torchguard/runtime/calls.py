@@ -34,7 +34,7 @@ def make_call(
 class Rule:
     """What every rule has, whichever hook calls it."""
 
-    checks_values: bool  # otherwise it reroutes, and only calls on a GPU concern it
+    checks_values: bool  # otherwise it reroutes
     above_autograd = False
     below_autograd = True
     is_explicit = False  # Python code asks for it, so it has no hook, and no kernel of torch's follows it
@@ -51,6 +51,10 @@ class Rule:
     def argument_names(self) -> list[str]:
         parameters = inspect.signature(self.definition).parameters.values()
         return [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
+
+    def concerns(self, on_cpu: bool) -> bool:
+        """Whether it can act on calls on the CPU, or else on a GPU."""
+        return True
 
     def is_needed(self) -> bool:
         """Whether the rule can ever act on this torch. If not, its ops get no hook and pay nothing."""

@@ -14,7 +14,7 @@ from ...state.flags import RUN_VARIABLE
 from .. import say
 from . import diagnosis, examination
 from .diagnosis import Facts, Problem
-from .verification import Verdict, verify
+from .verification import Verdict, about, verify
 
 _SLOWEST_IMPORT_SECONDS = 120
 
@@ -56,17 +56,25 @@ def _trials(index: int, timeout: float) -> tuple[dict[str, Facts], float | None]
     return trials, next((line["free_gib"] for line in outcome.records if "free_gib" in line), None)
 
 
+def _has_a_card(facts: Facts) -> bool:
+    """Even one that torch cannot use yet."""
+    return bool(facts["cards"] or (facts["driver"] or {}).get("cards"))
+
+
 def _rows(facts: Facts) -> list[known_bugs.KnownBug]:
+    """Those that concern this machine."""
     build = parse_build(facts["torch"], facts["cuda"], facts["rocm"]) if facts["torch"] else None
-    return known_bugs.applying(table.KNOWN_BUGS, build) if build else []
+    rows = known_bugs.applying(table.KNOWN_BUGS, build) if build else []
+    return [row for row in rows if row.on_cpu or _has_a_card(facts)]
 
 
 def _not_covered(facts: Facts) -> list[Facts]:
-    built_for = {uncovered.CUDA: "cuda", uncovered.ROCM: "rocm", uncovered.MPS: "mps", uncovered.XPU: "xpu"}
-    devices = [device for device, fact in built_for.items() if facts.get(fact)]
-    entries = uncovered.applying(parse_release(facts["torch"]), devices) if devices else []
+    built_for = {uncovered.MPS: "mps", uncovered.XPU: "xpu"}
+    built_for.update({uncovered.CUDA: "cuda", uncovered.ROCM: "rocm"} if _has_a_card(facts) else {})
+    devices = [uncovered.CPU, *(device for device, fact in built_for.items() if facts.get(fact))]
     return [
-        {"call": entry.call, "result": entry.happens, "advice": entry.advice, "link": entry.link} for entry in entries
+        {"device": each.device, "call": each.call, "result": each.happens, "advice": each.advice, "link": each.link}
+        for each in (uncovered.applying(parse_release(facts["torch"]), devices) if facts["torch"] else [])
     ]
 
 
@@ -91,10 +99,7 @@ def examine(timeout: float) -> Facts:
         verdict = f"{len(problems)} problem{'s' * (len(problems) > 1)} found."
     else:
         verdict = "No problem found." + ("" if facts["cards"] else f" {diagnosis.why_no_gpu(facts)}")
-    known_bad = [
-        {"call": row.call, "condition": row.condition, "result": row.symptom.value, "link": row.link}
-        for row in _rows(facts)
-    ]
+    known_bad = [{**about(row), "result": row.symptom.value, "link": row.link} for row in _rows(facts)]
     return {
         **facts,
         "problems": [problem._asdict() for problem in problems],
@@ -134,30 +139,34 @@ def _lines(result: Facts) -> Iterator[str]:
 
 def _known_bad_lines(result: Facts) -> Iterator[str]:
     if result.get("verified"):
-        yield "\nKnown-bad calls, tried on card 0:"
+        yield "\nKnown-bad calls, each tried plain and guarded:"
         for call in result["verified"]:
             is_odd = call["verdict"] in (Verdict.STILL_WRONG.value, Verdict.SKIPPED.value)
             verdict = call["verdict"].upper() if call["verdict"] == Verdict.STILL_WRONG.value else call["verdict"]
-            yield f"- {verdict}: {call['call']}: {call['condition']}" + f"\n  {call['detail']}" * is_odd
-    elif "verified" in result:
-        yield "\nNothing was verified: that needs a working GPU."
+            yield (
+                f"- {verdict}: {call['device']}: {call['call']}: {call['condition']}" + f"\n  {call['detail']}" * is_odd
+            )
     elif result["known_bad"]:
-        yield "\nGPU calls that this torch gets wrong, and that torchguard reroutes:"
-        yield from (f"- {call['call']}: {call['condition']}" for call in result["known_bad"])
-    elif result.get("mps") or result.get("xpu"):
-        yield "\ntorchguard has no fallbacks on MPS and XPU, and its checks have never been tried there."
+        yield "\nCalls that this torch gets wrong on this machine, and that torchguard reroutes:"
+        yield from (f"- {call['device']}: {call['call']}: {call['condition']}" for call in result["known_bad"])
     elif result["torch"]:
-        yield "\nNo known-bad call applies to this torch."
+        yield "\ntorchguard reroutes no call of this torch on this machine."
+    if "verified" in result and len(result["verified"]) < len(result["known_bad"]):
+        yield "\nThe calls on the GPU were not tried: that needs a working one."
+    if result.get("mps") or result.get("xpu"):
+        yield "\ntorchguard has no fallbacks on MPS and XPU, and its checks have never been tried there."
     if result["not_covered"]:
-        yield "\nGPU calls that this torch is reported to get wrong, and that torchguard does not reroute:"
-        yield from (f"- {call['call']}. {call['result']} {call['advice']}" for call in result["not_covered"])
+        yield "\nCalls that this torch is known or reported to get wrong, and that torchguard does not reroute:"
+        for call in result["not_covered"]:
+            yield f"- {call['device']}: {call['call']}. {call['result']} {call['advice']}"
 
 
 def doctor(as_json: bool, timeout: float, verifies: bool = False) -> int:
     result = examine(timeout)
     if verifies:
-        can_verify = result["cards"] and not result["problems"]
-        result["verified"] = verify(_rows(result), result["cards"][0]["free_gib"], timeout) if can_verify else []
+        has_a_working_card = result["cards"] and not result["problems"]
+        rows = [row for row in _rows(result) if row.on_cpu or has_a_working_card]
+        result["verified"] = verify(rows, result["cards"][0]["free_gib"] if has_a_working_card else 0, timeout)
     say(json.dumps(result, indent=2) if as_json else "\n".join(_lines(result)))
     is_still_wrong = any(row["verdict"] == Verdict.STILL_WRONG.value for row in result.get("verified", ()))
     return 1 if result["problems"] or is_still_wrong else 0

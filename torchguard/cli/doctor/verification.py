@@ -1,4 +1,4 @@
-"""`torchguard doctor --verify`: each row's example on the card, plain and guarded, each in a process of its own."""
+"""`torchguard doctor --verify`: each row's example on its device, plain and guarded, each in a process of its own."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Trial(NamedTuple):
     detail: str = ""
 
 
-def _try_both_sides(example: Example, backward: bool, guarded: bool, results: Connection) -> None:
+def _try_both_sides(example: Example, backward: bool, device: str, guarded: bool, results: Connection) -> None:
     """In the new process. The safe side comes first, since the other may end the context."""
     for stream in (1, 2):  # a failed assert prints a line for each thread
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
@@ -61,7 +61,7 @@ def _try_both_sides(example: Example, backward: bool, guarded: bool, results: Co
         api.enable()
     for n in (example.within, example.beyond):
         try:
-            error = relative_error(example, n, backward, "cuda")
+            error = relative_error(example, n, backward, device)
             tolerance = 0.05 if "16" in example.dtype else 0.01
             results.send(Trial(State.RIGHT if error < tolerance else State.WRONG, f"relative error {error:.1e}"))
             torch.cuda.empty_cache()
@@ -72,7 +72,8 @@ def _try_both_sides(example: Example, backward: bool, guarded: bool, results: Co
 
 def _run(context: Any, bug: KnownBug, guarded: bool, timeout: float) -> list[Trial]:
     results, sender = context.Pipe(duplex=False)
-    process = context.Process(target=_try_both_sides, args=(bug.example, bug.backward, guarded, sender), daemon=True)
+    arguments = bug.example, bug.backward, "cpu" if bug.on_cpu else "cuda", guarded, sender
+    process = context.Process(target=_try_both_sides, args=arguments, daemon=True)
     process.start()
     sender.close()
     trials: list[Trial] = []
@@ -101,6 +102,10 @@ def verdict_on(plain: Sequence[Trial], guarded: Sequence[Trial]) -> tuple[Verdic
     return Verdict.NOT_REPRODUCED if plain[1].state is State.RIGHT else Verdict.CONFIRMED, plain[1].detail
 
 
+def about(bug: KnownBug) -> dict[str, str]:
+    return {"device": "CPU" if bug.on_cpu else "GPU", "call": bug.call, "condition": bug.condition}
+
+
 def verify(bugs: Sequence[KnownBug], free_gib: float, timeout: float) -> list[dict[str, Any]]:
     """Rows run side by side, as far as the card's memory allows."""
     for name in ("TORCHGUARD", RUN_VARIABLE):
@@ -110,7 +115,7 @@ def verify(bugs: Sequence[KnownBug], free_gib: float, timeout: float) -> list[di
     room, left, done = threading.Condition(), [free_gib], []
 
     def verify_row(bug: KnownBug) -> dict[str, Any]:
-        needed = bug.example.gib + _CONTEXT_GIB
+        needed = 0 if bug.on_cpu else bug.example.gib + _CONTEXT_GIB
         sides: dict[str, list[Trial]] = {}
         verdict, detail = Verdict.SKIPPED, f"it needs {needed} GiB, and the card has {free_gib:.0f} GiB free"
         if needed <= free_gib:
@@ -129,7 +134,7 @@ def verify(bugs: Sequence[KnownBug], free_gib: float, timeout: float) -> list[di
         trials = {
             name: [{"state": trial.state.value, "detail": trial.detail} for trial in sides[name]] for name in sides
         }
-        return {"call": bug.call, "condition": bug.condition, "verdict": verdict.value, "detail": detail, **trials}
+        return {**about(bug), "verdict": verdict.value, "detail": detail, **trials}
 
     with ThreadPoolExecutor(_LANES) as lanes:
         return list(lanes.map(verify_row, bugs))

@@ -70,16 +70,21 @@ class ValueKernel final : public Kernel {
 class SizeKernel final : public Kernel {
  public:
   explicit SizeKernel(const py::object& hook)
-      : Kernel(hook), fast_path_(hook), is_composite_(hook.attr("is_composite").cast<bool>()) {}
+      : Kernel(hook),
+        fast_path_(hook),
+        is_composite_(hook.attr("is_composite").cast<bool>()),
+        concerns_cpu_(hook.attr("concerns_cpu").cast<bool>()),
+        concerns_gpu_(hook.attr("concerns_gpu").cast<bool>()) {}
 
   void operator()(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) {
     const bool is_above_autograd = key_ != DispatchKey::BackendSelect;
     const DispatchKeySet below = keys & (is_above_autograd ? BELOW_AUTOGRAD : BELOW);
     const DispatchKey backend = (below - DispatchKeySet(DispatchKey::ADInplaceOrView)).highestPriorityTypeId();
-    const bool is_no_concern = !is_above_autograd && backend == DispatchKey::CPU;
+    const bool is_on_cpu = backend == DispatchKey::CPU;
     const bool passes =
         is_called_as_usual(keys) && !keys.has(DispatchKey::PythonDispatcher) &&
-        (is_no_concern || (backend == DispatchKey::CUDA && (is_paused || fast_path_.passes(arguments_on(*stack)))));
+        (is_on_cpu || backend == DispatchKey::CUDA) &&
+        (!(is_on_cpu ? concerns_cpu_ : concerns_gpu_) || is_paused || fast_path_.passes(arguments_on(*stack)));
     if (!passes) return ask_python(keys, stack);
     // As in `dispatcher.py`: autograd has the same kernel under another of its keys.
     const bool needs_autograd = is_above_autograd && !is_composite_;
@@ -88,7 +93,7 @@ class SizeKernel final : public Kernel {
 
  private:
   const SizeFastPath fast_path_;
-  const bool is_composite_;
+  const bool is_composite_, concerns_cpu_, concerns_gpu_;
 };
 
 // The kernel stays for as long as the library that is returned.

@@ -7,7 +7,19 @@
 namespace front {
 
 // The members are those of `sizes.Of`, in the same order.
-enum class Of { SIZES, EXTENT, NUMBERS, LARGEST, INVERSE, IS_FLOAT64, IS_EXPANDED };
+enum class Of {
+  SIZES,
+  EXTENT,
+  NUMBERS,
+  LARGEST,
+  INVERSE,
+  IS_FLOAT64,
+  IS_EXPANDED,
+  IS_FLOAT16,
+  NEEDS_GRAD,
+  HAS_A_SIZE_OF_1,
+  HAS_64_MODULO_128
+};
 
 inline double magnitude_of(const c10::IValue& number) {
   if (number.isInt()) return std::abs(static_cast<double>(number.toInt()));
@@ -39,15 +51,19 @@ struct Factor {
 
   double of_tensor(const at::Tensor& tensor) const {
     if (of == Of::IS_FLOAT64) return tensor.scalar_type() == at::kDouble;
+    if (of == Of::IS_FLOAT16) return tensor.scalar_type() == at::kHalf;
+    if (of == Of::NEEDS_GRAD) return tensor.requires_grad();
     const auto sizes = tensor.sizes(), strides = tensor.strides();
     if (of == Of::IS_EXPANDED) return std::find(strides.begin(), strides.end(), 0) != strides.end();
     const auto from_the_front = [&](int64_t dim) { return std::min(dim < 0 ? dim + tensor.dim() : dim, tensor.dim()); };
     double product = 1, reach = 1;
     for (int64_t dim = std::max<int64_t>(0, from_the_front(start)); dim < from_the_front(stop); ++dim) {
+      if ((of == Of::HAS_A_SIZE_OF_1 && sizes[dim] == 1) || (of == Of::HAS_64_MODULO_128 && sizes[dim] % 128 == 64))
+        return 1;
       product *= std::max<int64_t>(1, sizes[dim]);
       reach += static_cast<double>(sizes[dim]) * strides[dim];
     }
-    return of == Of::EXTENT ? std::max(product, reach) : product;
+    return of == Of::EXTENT ? std::max(product, reach) : of == Of::SIZES ? product : 0;
   }
 };
 
