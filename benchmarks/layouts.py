@@ -26,7 +26,7 @@ SECONDS_PER_OP = 20
 TOLERANCE = 0.02
 # These read memory as it lies, leave it unwritten, or draw one number for each place in it.
 DEPEND_ON_THE_LAYOUT = ("as_strided", "empty", "resize", "dropout", "rand", "rrelu", "bernoulli", "normal", "uniform")
-DEPEND_ON_THE_LAYOUT += ("cauchy", "exponential", "geometric", "gumbel")
+DEPEND_ON_THE_LAYOUT += ("cauchy", "exponential", "geometric", "gumbel", "multinomial")
 
 
 def in_order(tensor, order):
@@ -67,6 +67,8 @@ def variants_of(sample):
     call = [sample.input, *sample.args], sample.kwargs
     first = next(tensors_in(call[0]))
     yield call
+    if sample.kwargs.get("unsafe"):  # torch would not notice that the other arguments no longer fit
+        return
     for dim in (dim for dim in (0, 2) if first.dim() > dim + 1 and first.size(dim) > 1):
 
         def cut(tensor, dim=dim):

@@ -28,6 +28,7 @@ WORKLOADS = {  # name: (builder, budget, seconds to measure for)
     "One multinomial on (4, 100)": (workloads.multinomial, None, 10),
     "MLP training step": (workloads.mlp, 1.03, 40),
     "Transformer training step": (workloads.transformer, 1.01, 90),
+    "ResNet-18 training step, batch 8": (workloads.resnet18, 1.01, 60),
     "Message passing, 1 million edges": (functools.partial(workloads.message_passing, edges=10**6), 1.05, 40),
     "Message passing, 10 million edges": (functools.partial(workloads.message_passing, edges=10**7), 1.05, 0),
 }

@@ -67,6 +67,32 @@ def transformer(device, wrap=lambda model: model):
     return _training(model, lambda: forward(ids, labels))
 
 
+def _convolution(channels, width, stride=1):
+    return nn.Sequential(nn.Conv2d(channels, width, 3, stride, 1, bias=False), nn.BatchNorm2d(width))
+
+
+class Residual(nn.Module):
+    def __init__(self, channels, width):
+        super().__init__()
+        stride = width // channels
+        self.body = nn.Sequential(_convolution(channels, width, stride), nn.ReLU(), _convolution(width, width))
+        projection = nn.Sequential(nn.Conv2d(channels, width, 1, stride, bias=False), nn.BatchNorm2d(width))
+        self.shortcut = projection if stride > 1 else nn.Identity()
+
+    def forward(self, x):
+        return (self.body(x) + self.shortcut(x)).relu()
+
+
+def resnet18(device):
+    """On small images, where the guard's share is largest."""
+    widths = [64, 64, 64, 128, 128, 256, 256, 512, 512]
+    stem = nn.Conv2d(3, 64, 7, 2, 3, bias=False), nn.BatchNorm2d(64), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 10)
+    model = nn.Sequential(*stem, *map(Residual, widths, widths[1:]), *head).to(device)
+    images, labels = torch.randn(8, 3, 64, 64, device=device), torch.randint(10, (8,), device=device)
+    return _training(model, lambda: F.cross_entropy(model(images), labels))
+
+
 def message_passing(device, edges):
     nodes = 100_000
     features = torch.randn(nodes, 32, device=device, requires_grad=True)

@@ -139,13 +139,16 @@ def test_amd_targets(processor, target, expected):
         ({"torch": "2.9.1", "cuda": "12.8"}, "cat of more than 128", "gfx1201"),
         ({"torch": "2.14.1", "cuda": "13.0"}, "bmm with an inner size", "cat of more than 128"),
         ({"torch": "2.13.0", "rocm": "7.2"}, "gfx1201", "bmm with an inner size"),
-        ({"torch": "2.13.0", "mps": True}, "no fallbacks on MPS", "No known-bad call"),
+        ({"torch": "2.13.0", "mps": True}, "no fallbacks on MPS", "CUDA:"),
         ({"torch": "2.13.0", "xpu": "20250101"}, "nonzero, unique", "conv2d"),
-        ({"torch": "2.13.0"}, "No known-bad call", "does not reroute"),
+        ({"torch": "2.13.0"}, "CPU: fused SGD", "GPU:"),
+        ({"torch": "2.14.1", "cuda": "13.0", "driver": None}, "CPU: group_norm", "CUDA:"),
+        ({"torch": "2.14.1", "cuda": "13.0", "driver": None}, "CPU: instance_norm", "GPU:"),
+        ({"torch": "2.14.1", "cuda": "13.0"}, "GPU: cdist", "fused SGD"),
     ],
 )
 def test_doctor_mentions_what_is_not_covered_on_this_build(build, mentioned, left_out, monkeypatch):
-    found = {**facts(cuda=None, driver=None, available=False), **build}
+    found = {**facts(cuda=None, available=False), **build}
     monkeypatch.setattr(command, "_examine", lambda _: command._Examined([found], None, ""))
     text = "\n".join(command._lines(command.examine(1)))
     assert mentioned in text and left_out not in text

@@ -51,7 +51,7 @@ def test_a_healthy_machine_with_no_gpu():
     finished = python("-m", "torchguard", "doctor", CUDA_VISIBLE_DEVICES="")
     assert finished.returncode == 0
     assert "No problem found. CUDA_VISIBLE_DEVICES hides every GPU" in finished.stdout
-    assert finished.stdout.splitlines()[-1].startswith(("- ", "No known-bad call"))  # the known-bad calls
+    assert finished.stdout.splitlines()[-1].startswith("- CPU: ")  # the known-bad calls
 
 
 @pytest.mark.parametrize("command", ["doctor", "rules"])
@@ -152,10 +152,16 @@ def test_the_verdict_on_a_row(plain, guarded, expected):
     assert verification.verdict_on(*sides)[0].value == expected
 
 
-def test_verifying_needs_a_gpu_and_a_row_that_is_still_wrong_exits_1(monkeypatch, capsys):
+@since(2, 4)
+def test_verifying_needs_no_gpu():
+    finished = python("-m", "torchguard", "doctor", "--verify", "--json", CUDA_VISIBLE_DEVICES="")
+    verified = json.loads(finished.stdout)["verified"]
+    assert finished.returncode == 0 and len(verified) >= 3
+    assert {(row["device"], row["verdict"]) for row in verified} == {("CPU", "confirmed")}
+
+
+def test_a_row_that_is_still_wrong_exits_1(monkeypatch, capsys):
     result = doctor.examine(120)
-    monkeypatch.setattr(doctor, "examine", lambda _: dict(result, cards=[]))
-    assert doctor.doctor(False, 1, verifies=True) == 0 and "Nothing was verified" in capsys.readouterr().out
     row = {"call": "it", "condition": "always", "verdict": "still wrong under the guard", "detail": "relative error 1"}
     monkeypatch.setattr(doctor, "examine", lambda _: dict(result, cards=[{"free_gib": 1}]))
     monkeypatch.setattr(doctor, "verify", lambda *_: [row])

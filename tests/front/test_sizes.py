@@ -32,11 +32,11 @@ def numbers(draw, count, least=1, most=9):
 
 
 def attention(draw):
-    batch, heads, queries, keys = draw([1, 2]), draw([1, 3]), draw([1, 5, 33]), draw([1, 6, 9])
+    batch, heads, queries, keys = draw([1, 2]), draw([1, 3]), draw([1, 5, 33]), draw([1, 6, 9, 64])
     width = draw([1, 8, 40])
     query, key = (torch.empty(batch, heads, length, width, device="cuda") for length in (queries, keys))
     key = draw([key, key[:, :1].expand_as(key)])
-    mask = torch.empty(queries, draw([keys, 16]), device="cuda")[:, :keys]
+    mask = torch.empty(queries, draw([keys, 80]), device="cuda", requires_grad=draw([False, True]))[:, :keys]
     return query, key, key, draw([None, mask]), draw([0.0, 0.1])
 
 
@@ -72,7 +72,21 @@ def labels(draw):
     return x, torch.zeros(x[:, 0].shape, dtype=torch.long).cuda()
 
 
+def float16_labels(draw):
+    x, target = labels(draw)
+    return x.to(draw([torch.float16, torch.float32])), target
+
+
+def norm_gradient(draw):
+    x, statistics = torch.empty(draw([1, 2]), 3, 2, 2, device="cuda"), [torch.empty(3, device="cuda")] * 5
+    gradient = x.as_strided(x.shape, [12 if len(x) > 1 else 1, 1, 6, 3])
+    return gradient, x, *statistics, True, 1e-5, [True] * 3
+
+
 ARGUMENTS = {
+    "float16_loss": float16_labels,
+    "soft_float16_loss": lambda draw: (*float16_labels(draw), None, 1, -100, 0.1),
+    "batch_norm": norm_gradient,
     "attention": attention,
     "layer_norm": norm,
     "rms_norm": norm,
@@ -114,7 +128,8 @@ def test_whatever_the_front_passes_the_rule_passes_too(rule, measure, monkeypatc
     op, draw, asked = getattr(getattr(aten, packet), overload or "default"), random.Random(0).choice, []
     monkeypatch.setattr(handlers.FallbackHandler, "_is_ordinary", lambda self, *_: asked.append(self._rule) or True)
     monkeypatch.setattr(rules, "RULES", [rule])
-    monkeypatch.setattr(fallback_rule.FallbackRule, "is_needed", lambda self: True)
+    monkeypatch.setattr(fallback_rule.FallbackRule, "concerns", lambda self, on_cpu: not on_cpu)
+    monkeypatch.setattr("torchguard.rules.attention._major_capability", lambda _: 9 if "tile" in measure else 10)
 
     def reaches_python(arguments, options, bug):
         monkeypatch.setattr(fallback_rule.FallbackRule, "thresholds", {measure: bug})
@@ -153,3 +168,11 @@ def test_an_ordinary_call_stays_out_of_python_and_is_counted_as_there(name, mode
         counts.append(report.checks)
     assert entries == 0 and counts[:2] == counts[2:]
     assert "compiled front" in str(torchguard.enable())
+
+
+@pytest.mark.parametrize("samples, stays_out", [(2, True), (1, False)])
+def test_on_the_cpu_too(samples, stays_out):
+    x, labels = torch.randn(samples, 3, 2, 2, requires_grad=True), torch.zeros(samples, 2, 2, dtype=torch.long)
+    with guarded(True):
+        entries = python_entries(lambda: F.cross_entropy(F.batch_norm(x, None, None, training=True), labels).backward())
+    assert (entries == 0) == stays_out

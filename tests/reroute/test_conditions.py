@@ -6,8 +6,10 @@ import torch.nn.functional as F
 
 import torchguard
 from torchguard.reroute import rule, table
+from torchguard.rules import attention
+from torchguard.runtime import internals
 
-from ..support import ON_STAND_IN, assert_close, empty, fallback_warnings, refusal, since
+from ..support import ON_STAND_IN, RELEASE, assert_close, empty, fallback_warnings, refusal, since
 
 pytestmark = [pytest.mark.cuda, since(2, 4), pytest.mark.filterwarnings("ignore")]
 needs_much_memory = pytest.mark.skipif(not ON_STAND_IN, reason="it needs much memory")
@@ -204,3 +206,59 @@ def test_lu_solve_has_its_pivots_checked_whether_or_not_it_is_split(batch, shrin
     assert bool(report.fallbacks) == (batch == 3)
     arguments[1][-1, 1] = 9
     assert refusal(torch.linalg.lu_solve, *arguments).position == (batch - 1, 1)
+
+
+@pytest.fixture
+def on_cudnn(monkeypatch):
+    """The stand-in has no cuDNN, so this only says that torch would choose it, on such a card."""
+
+    def pretend(capability, version):
+        monkeypatch.setattr(internals.dispatch, "choose_attention_backend", lambda *args, **options: 3)
+        monkeypatch.setattr(attention, "_major_capability", lambda _: capability)
+        monkeypatch.setattr(torch.backends.cudnn, "version", lambda: version)
+
+    return pretend
+
+
+CUDNN = [  # the row, the card, cuDNN, the numbers of queries and keys, and other options
+    ("64 modulo 128", 9, 92400, 192, 192, {}, True),
+    ("64 modulo 128", 9, 92400, 7, 704, {}, True),
+    ("64 modulo 128", 9, 92400, 192, 256, {}, False),
+    ("64 modulo 128", 9, 92400, 192, 192, {"is_causal": True}, False),
+    ("64 modulo 128", 9, 92400, 192, 192, {"is_trained": False}, False),
+    ("64 modulo 128", 9, 92600, 192, 192, {}, False),
+    ("64 modulo 128", 8, 92400, 192, 192, {}, False),
+    ("and one query", 10, 91900, 1, 50, {}, True),
+    ("and one query", 11, 92500, 1, 50, {"is_trained": False}, True),
+    ("and one query", 10, 91900, 2, 50, {}, False),
+    ("and one query", 10, 92401, 1, 50, {}, False),
+    ("and one query", 10, 92501, 1, 50, {}, False),
+    ("and one query", 12, 91900, 1, 50, {}, False),
+]
+
+
+@since(2, 11)
+@pytest.mark.skipif(not ON_STAND_IN, reason="on a card, `doctor --verify` does this")
+@pytest.mark.parametrize("words, card, version, queries, keys, options, expected", CUDNN)
+def test_cudnns_attention(words, card, version, queries, keys, options, expected, is_rerouted, on_cudnn):
+    def call(is_trained=True, **options):
+        query, key = empty(2, 4, queries, 64, requires_grad=is_trained), empty(2, 4, keys, 64)
+        results.append(F.scaled_dot_product_attention(query, key, key, **options))
+
+    results, was_enabled = [], torch.backends.cuda.cudnn_sdp_enabled()
+    on_cudnn(card, version)
+    assert is_rerouted(words, lambda: call(**options)) == expected
+    assert torch.backends.cuda.cudnn_sdp_enabled() == was_enabled and (results[0].is_contiguous() or not expected)
+
+
+@pytest.mark.skipif(not ON_STAND_IN, reason="on a card, `doctor --verify` does this")
+def test_a_mask_that_alone_needs_a_gradient(is_rerouted):
+    def call(trains_query=False, trains_mask=True):
+        x, mask = empty(1, 1, 64, 16), empty(1, 1, 64, 64, requires_grad=trains_mask)
+        node = attend(empty(1, 1, 64, 16, requires_grad=trains_query), x, x, mask).grad_fn
+        kept.append(node and node._saved_log_sumexp.numel())
+
+    kept, words = [], "only the mask"
+    call()
+    assert is_rerouted(words, call) and kept == [64 if RELEASE >= (2, 14) else 0, 64]
+    assert not is_rerouted(words, lambda: call(True)) and not is_rerouted(words, lambda: call(False, False))

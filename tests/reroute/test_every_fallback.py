@@ -38,6 +38,10 @@ WITH_VALUES = {
                                 lambda x, p: F.pad(x[..., :3], (1, 1, 1, 1), "replicate")),
     "shared keys": ("attention", "expanded over the heads", 0, 4,
                     lambda x, p: F.scaled_dot_product_attention(x, *[p(3, 1, 5, 6).expand_as(x)] * 2, p(5, 5))),
+    "another attention kernel": ("attention", "and one query", 0, 4,
+                                 lambda x, p: F.scaled_dot_product_attention(x, p(*x.shape), p(*x.shape))),
+    "a trained query": ("attention", "only the mask", 0, 4,
+                        lambda x, p: F.scaled_dot_product_attention(x.detach(), x, x, p(5, 5))),
     "padded softmax": ("softmax", "most odd widths", 3, 3, lambda x, p: x.softmax(-1)),
     "padded log_softmax": ("softmax", "most odd widths", 3, 3, lambda x, p: x[..., None].log_softmax(2)),
     "cumprod": ("cumsum", "along an inner", 20, 3, lambda x, p: x.cumprod(1)),
@@ -67,6 +71,7 @@ def test_every_rule_and_fallback_has_a_call_here():
 
     tested = {(row.rule, row.fallback) for row in itertools.starmap(row_of, WITH_VALUES.values())}
     elsewhere = {("solve", Fallback.CPU), ("interpolate", Fallback.CPU)}  # for old torch, and after a real error
+    elsewhere |= {(row.rule, row.fallback) for row in table.ON_THE_CPU}
     assert tested == {(row.rule, row.fallback) for row in table.KNOWN_BUGS} - elsewhere
 
 

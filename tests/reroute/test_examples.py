@@ -20,6 +20,8 @@ UNWRITTEN = "embedding_bag"  # its offsets come from a kernel, which the stand-i
 def runs_here(row):
     """The stand-in has no cuDNN, its solvers report nothing, and no CPU holds these sizes quickly."""
     is_wrapped = RELEASE >= (2, 4) or (row.rule in RULES_ON_OLD_TORCH and "3d" not in row.call and RELEASE >= (1, 10))
+    if row.on_cpu or row.shows_in_result:  # see test_cpu.py
+        return False
     needs_more = "cuDNN" in row.call or row.rule in ("eigh", "solve") or (row.fails_with and RELEASE < (2, 4))
     return is_wrapped and not needs_more
 

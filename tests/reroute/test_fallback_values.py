@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::torchguard.FallbackWarning")
 
 @pytest.fixture
 def guarded(device, monkeypatch):
-    """Run an op guarded. The hooks reroute only GPU calls, so for the CPU its rule is called directly."""
+    """Run an op guarded. These rows are for a GPU, so for the CPU the rule is called directly, as if on one."""
     if device == "cpu":
         monkeypatch.setattr("torchguard.runtime.device.take_pending_error", lambda *_: None)  # there is no GPU to probe
 
@@ -27,7 +27,7 @@ def guarded(device, monkeypatch):
             if device == "cuda":
                 result = function(*args, **kwargs)
             else:
-                call = make_call(function, op_path=name, on_cpu=True, writes=False)
+                call = make_call(function, op_path=name, on_cpu=False, writes=False)
                 result = handler_for(rule, call)(args, kwargs)
         assert report.fallbacks == {rule.name: 1}
         return result

@@ -199,7 +199,7 @@ def test_a_split_call_peaks_below_twice_the_unsplit_one(name, gradients, stand_i
 @since(1, 10)
 def test_language_model_logits_are_split(stand_in):
     def step(length):
-        logits, target = leaf(4, length, 2**17, dtype=torch.half), torch.zeros(4, length, dtype=torch.long).cuda()
+        logits, target = leaf(4, length, 2**17, dtype=torch.bfloat16), torch.zeros(4, length, dtype=torch.long).cuda()
         with stand_in.measure() as seen:
             run(lambda: F.cross_entropy(logits.transpose(1, 2), target))
         return seen

@@ -114,3 +114,6 @@ class LibraryFunction(NamedTuple):
     passes: dict[str, str]  # for an argument of the rule, the function's parameter
     others: str  # its other parameters. One that is not listed might change what is valid, so the call goes unchecked
     imported_by: str = ""  # a module that calls the function through a name of its own
+    split_by: str = ""  # a parameter that, unless it is None, splits the vocabulary over ranks
+    is_optional: bool = False  # only some releases have it
+    if_false_in: str = ""  # the check is due if it returns False to this caller, whose variables `passes` then names

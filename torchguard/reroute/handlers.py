@@ -77,11 +77,15 @@ def _watch(rule: FallbackRule, rows: Sequence[KnownBug], op_path: str, args: Arg
 def _exceeded(rule: FallbackRule, rows: Sequence[KnownBug], args: Args, kwargs: Options) -> KnownBug | None:
     meta: Any = _meta_in_this_call(args[0])
     # No measure of these rows exceeds the count of elements.
-    if math.prod(meta.shape) < min(row.at for row in rows) or not _will_run_torchs_kernel():
+    rows = [row for row in rows if row.on_cpu == (meta.device.type == "cpu") and math.prod(meta.shape) >= row.at]
+    if not rows:
         return None
     sizes = rule.sizes(meta, *args[1:], **kwargs)
     sizes.args = args
-    return next((row for row in rows if row.is_exceeded(sizes)), None)
+    row = next((row for row in rows if row.is_exceeded(sizes)), None)
+    # Inductor's own kernel for a loss overflows as torch's does.
+    is_at_risk = row is not None and (sizes.is_likely_wrong if row.shows_in_result else _will_run_torchs_kernel())
+    return row if is_at_risk else None
 
 
 def _meta_in_this_call(tensor: torch.Tensor) -> TensorMeta:

@@ -237,8 +237,8 @@ ATTENTION = (
     KnownBug(
         "attention", f"{_ATTENTION}, cuDNN 9.19 to 9.25.0 but not 9.24.1", "compute capability 10 or 11, and one query",
         "decodes_on_blackwell", 1, Symptom.WRONG, _pytorch(193893), REPORTED,
-        Example("64, 28, n, 128", "attend(x, 'cudnn', W(1, 4, 1200, 128).repeat(len(x), 1, 1, 1), enable_gqa=True)", 2, 1,
-                "bfloat16"),
+        Example("64, 28, n, 128", "attend(x, 'cudnn', W(1, 4, 1200, 128).repeat(len(x), 1, 1, 1), enable_gqa=True)",
+                2, 1, "bfloat16"),
         when=lambda s: s.is_cudnn and 91900 <= s.cudnn_version <= 92500 and s.cudnn_version != 92401,
         fallback=Fallback.OTHER_ATTENTION, since=(2, 11), fixed=(2, 14), established=NOWHERE,
     ),

@@ -108,17 +108,21 @@ UNCOVERED = (
         "https://github.com/intel/torch-xpu-ops/issues/4396", since=(2, 13), device=XPU,
     ),
     Uncovered(
-        "group_norm on channels_last input whose mean is far larger than its spread", "The values lose their precision.",
-        "Make the input contiguous.", "Seeing it coming would take a pass over the values.",
-        pytorch_source("cpu/group_norm_kernel.cpp"), device=CPU,
+        "group_norm on channels_last input whose mean is far larger than its spread",
+        "The values lose their precision.", "Make the input contiguous.",
+        "Seeing it coming would take a pass over the values.", pytorch_source("cpu/group_norm_kernel.cpp"), device=CPU,
     ),
     Uncovered(
-        "Attention with a NaN in the query", "The row is 0, which hides the NaN.", 'Find it with finite="op".',
+        "Attention with a NaN in the query", "The row is 0, which hides the NaN.", "Test the query for NaN.",
         "The call was not valid to begin with.", pytorch_issue(141128), since=(2, 5), device=CPU,
     ),
     Uncovered(
-        "fmax backward, probably on any device", "An operand that is NaN gets a gradient too.", "Use torch.where.", _RARE,
-        pytorch_issue(193035), since=(2, 14), fixed=(2, 15), device=CPU,
+        "A direct call of the private flash attention op, on input whose last stride is not 1", "The values are wrong.",
+        "Call scaled_dot_product_attention.", _RARE, pytorch_source("cpu/FlashAttentionKernel.cpp"), device=CPU,
+    ),
+    Uncovered(
+        "fmax backward, probably on any device", "An operand that is NaN gets a gradient too.", "Use torch.where.",
+        _RARE, pytorch_issue(193035), since=(2, 14), fixed=(2, 15), device=CPU,
     ),
     Uncovered(
         "ldexp backward with a negative integer exponent, probably on any device", "The gradient is 0.",

@@ -1,4 +1,4 @@
-"""Losses that compute the logits a piece at a time, and so never call `cross_entropy`."""
+"""Fused losses and lookups, which never call `cross_entropy` or `embedding`."""
 
 from __future__ import annotations
 
@@ -16,29 +16,54 @@ from .assertions import as_check_indices
 
 
 @explicit_rule(
-    "cross_entropy", "Tensor hidden, Tensor weight, Tensor target, str name, SymInt ignore, bool shift", "target"
+    "cross_entropy", "Tensor hidden, Tensor weight, Tensor target, str name, SymInt ignore, SymInt shift", "target"
 )
 def linear_cross_entropy(
-    hidden: Tensor, weight: Tensor, target: Tensor, name: str, ignore: int = -100, shift: bool = False
+    hidden: Tensor, weight: Tensor, target: Tensor, name: str, ignore: int = -100, shift: int = 0
 ) -> Iterator[Condition]:
     """The same for `linear_cross_entropy`, and for the [fused losses](bad-data.md#fused-losses) of libraries."""
     if weight.dim() != 2 or hidden.shape != (*target.shape, weight.shape[1]) or not holds_integers(target):
         return
-    if shift and target.dim():  # no position predicts the first token
+    if shift > 0 and target.dim():  # no position predicts the first tokens
         target = target.to(torch.int64, copy=True)
-        target[..., :1] = ignore
+        target[..., :shift] = ignore
     yield _labels(Kind.FUSED_LABEL, name, target, weight.shape[0], ignore)._replace(subject=weight)
+
+
+@explicit_rule("cross_entropy", "Tensor hidden, Tensor weight, Tensor target, str name, Tensor? mask", "target mask")
+def linear_log_softmax(
+    hidden: Tensor, weight: Tensor, target: Tensor, name: str, mask: Tensor | None = None
+) -> Iterator[Condition]:
+    if weight.dim() == 2 and hidden.shape == (*target.shape, weight.shape[1]):
+        for read in _unmasked(target, mask):
+            yield _labels(Kind.FUSED_LABEL, name, read, weight.shape[0], None)._replace(subject=weight)
 
 
 @explicit_rule("cross_entropy", "Tensor logits, Tensor target, str name, Tensor? mask", "target mask")
 def selective_log_softmax(logits: Tensor, target: Tensor, name: str, mask: Tensor | None = None) -> Iterator[Condition]:
-    if not logits.dim() or logits.shape[:-1] != target.shape or not holds_integers(target):
-        return
-    if mask is not None:
-        if (mask.shape, mask.device) != (target.shape, target.device):
-            return
-        target = target.masked_fill(mask == 0, 0)
-    yield _labels(Kind.LABEL, name, target, logits.shape[-1], None)._replace(subject=logits, dim=logits.dim() - 1)
+    shape = tuple(logits.shape)
+    has_one_more_position = len(shape) == 3 and target.shape == (shape[0], shape[1] - 1)  # as Liger's GRPO takes them
+    if shape and (target.shape == shape[:-1] or has_one_more_position):
+        for read in _unmasked(target, mask):
+            yield _labels(Kind.LABEL, name, read, shape[-1], None)._replace(subject=logits, dim=len(shape) - 1)
+
+
+@explicit_rule("cross_entropy", "Tensor logits, Tensor target, str name, SymInt ignore", "target")
+def fused_cross_entropy(logits: Tensor, target: Tensor, name: str, ignore: int = -100) -> Iterator[Condition]:
+    if logits.dim() == 2 and target.shape == logits.shape[:1] and holds_integers(target):
+        yield _labels(Kind.LABEL, name, target, logits.shape[1], ignore)._replace(subject=logits, dim=1)
+
+
+@explicit_rule("embedding", "Tensor weight, Tensor target, str name", "target")
+def fused_embedding(weight: Tensor, target: Tensor, name: str) -> Iterator[Condition]:
+    if weight.dim() == 2 and holds_integers(target):
+        yield _labels(Kind.ID, name, target, weight.shape[0], None)._replace(subject=weight)
+
+
+def _unmasked(target: Tensor, mask: Tensor | None) -> Iterator[Tensor]:
+    """With 0 where the kernel reads none. Nothing for arguments that do not fit each other."""
+    if holds_integers(target) and (mask is None or (mask.shape, mask.device) == (target.shape, target.device)):
+        yield target if mask is None else target.masked_fill(mask == 0, 0)
 
 
 def _labels(kind: Kind, name: str, target: Tensor, classes: int, ignore: int | None) -> Condition:
@@ -46,12 +71,30 @@ def _labels(kind: Kind, name: str, target: Tensor, classes: int, ignore: int | N
     return Condition(kind, name, target, low=0, high=classes - 1, ignore=ignore, index_error=True, shown_by=call)
 
 
+_OF_GRPO = """ctx advantages temperature beta loss_type max_completion_length importance_sampling_level delta
+sapo_temperature_pos sapo_temperature_neg vllm_is_ratio use_bias_correction_kl num_items_in_batch"""
+
 LIBRARIES = (
     LibraryFunction(
         linear_cross_entropy,
         "trl.kernels.chunked_logprob:ChunkedLogProbFunction.forward",
         passes={"hidden": "hidden", "weight": "weight", "target": "targets"},
         others="ctx bias temperature chunk_size final_logit_softcapping logit_scale outputs support_ids score_ids",
+    ),
+    LibraryFunction(  # where it lived up to trl 1.12
+        linear_cross_entropy,
+        "trl.trainer.utils:_ChunkedLogProbFunction.forward",
+        passes={"hidden": "last_hidden", "weight": "weight", "target": "targets"},
+        others="ctx temperature chunk_size final_logit_softcapping logit_scale",
+        is_optional=True,
+    ),
+    LibraryFunction(  # without Triton, trl next replaces every negative label with 0
+        linear_cross_entropy,
+        "trl.trainer.utils:_use_triton",
+        passes={"hidden": "hidden_states", "weight": "weight", "target": "labels"},
+        others="",
+        is_optional=True,
+        if_false_in="_fused_forward",
     ),
     LibraryFunction(
         selective_log_softmax,
@@ -73,8 +116,42 @@ LIBRARIES = (
         """cut_cross_entropy.cce:cce_linear_cross_entropy
         cut_cross_entropy.torch_compile:torch_compile_linear_cross_entropy""",
         passes={"hidden": "e", "weight": "c", "target": "targets", "ignore": "ignore_index", "shift": "shift"},
-        others="softcap reduction filter_eps",
+        others="""bias softcap reduction return_lse filter_eps use_kahan accum_e_fp32 accum_c_fp32 filter_e_grad
+        filter_c_grad""",
         imported_by="cut_cross_entropy.linear_cross_entropy",
+        split_by="vocab_parallel_options",
+    ),
+    LibraryFunction(  # the kernel itself, since programs import the function that launches it by its name
+        selective_log_softmax,
+        "liger_kernel.ops.grpo_loss:_selective_log_softmax_kernel",
+        passes={"logits": "LOGITS", "target": "INPUT_IDS", "mask": "MASK"},
+        others="LOG_P TEMPERATURE stride_input_ids_b stride_input_ids_l stride_mask_b stride_mask_l L N BLOCK_N",
+    ),
+    LibraryFunction(
+        selective_log_softmax,
+        "liger_kernel.ops.grpo_loss:GrpoLossFunction.forward",
+        passes={"logits": "logits", "target": "completion_ids", "mask": "completion_mask"},
+        others=f"{_OF_GRPO} old_logp ref_logp eps_low eps_high inplace reduce phi_seq",
+    ),
+    LibraryFunction(
+        linear_log_softmax,
+        "liger_kernel.chunked_loss.fused_linear_ppo:LigerFusedLinearPPOBase.forward",
+        passes={"hidden": "_input", "weight": "weight", "target": "selected_token_ids", "mask": "attention_mask"},
+        others=f"""{_OF_GRPO} cls bias ref_per_token_logps old_per_token_logps ref_input ref_weight ref_bias epsilon_low
+        epsilon_high compiled use_ref_model chunk_size vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg""",
+    ),
+    LibraryFunction(
+        fused_embedding,
+        "liger_kernel.ops.experimental.embedding:LigerEmbeddingFunction.forward",
+        passes={"weight": "embeddings", "target": "indices"},
+        others="ctx",
+    ),
+    LibraryFunction(
+        fused_cross_entropy,
+        "flash_attn.ops.triton.cross_entropy:CrossEntropyLoss.forward",
+        passes={"logits": "logits", "target": "labels", "ignore": "ignore_index"},
+        others="ctx precomputed_lse smoothing logit_scale lse_square_scale inplace_backward",
+        split_by="process_group",
     ),
 )
 

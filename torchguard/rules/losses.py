@@ -140,17 +140,16 @@ class _Float16Mean(Sizes):
         return not (is_finite and has_finite_weights) and bool(self.rearranged(op).isfinite())
 
 
-@reroutes("float16_loss", "nll_loss_nd", only_above_autograd=True)
+@reroutes("float16_loss", "nll_loss_nd", only_above_autograd=True, escapes_in_graphs=True)
 class float16_loss(_Float16Mean):
     """`cross_entropy`, `nll_loss`: with the mean in float32, if that in float16 overflows."""
 
     def rearranged(self, op: Callable[..., Any]) -> Any:
-        with own_work():  # the labels have been checked
-            losses = op(self.input, self.target, self.weight, NONE, self.ignore_index)
-            return reduced(losses, self.target, self.weight, MEAN, self.ignore_index)
+        losses = op(self.input, self.target, self.weight, NONE, self.ignore_index)
+        return reduced(losses, self.target, self.weight, MEAN, self.ignore_index)
 
 
-@reroutes("float16_loss", "cross_entropy_loss", only_above_autograd=True)
+@reroutes("float16_loss", "cross_entropy_loss", only_above_autograd=True, escapes_in_graphs=True)
 class soft_float16_loss(_Float16Mean):
     @property
     def makes_the_sum(self) -> bool:  # type: ignore[override]
@@ -160,8 +159,7 @@ class soft_float16_loss(_Float16Mean):
     def rearranged(self, op: Callable[..., Any]) -> Any:
         """A sum over many classes can overflow too."""
         widened = map_tensors(lambda tensor: tensor.float() if tensor.is_floating_point() else tensor, self.args)
-        with own_work():
-            return op(*widened).half()
+        return op(*widened).half()
 
 
 @value_rule("binary_cross_entropy", "binary_cross_entropy binary_cross_entropy.out", "input target", cpu_checks=True)
