@@ -137,7 +137,7 @@ def test_a_check_with_no_memory_lets_the_call_run(stand_in):
     ballast = empty(79 * 2**30 - 2**31, dtype=torch.uint8)
     with torchguard.guard() as report:
         F.nll_loss(scores, target)
-    assert ["could not run" in reason for reason in report.unchecked] == [True]
+    assert ["could not run" in reason or "no memory" in reason for reason in report.unchecked] == [True, True]
     del ballast
 
 

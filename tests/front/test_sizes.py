@@ -84,8 +84,8 @@ def norm_gradient(draw):
 
 
 ARGUMENTS = {
-    "float16_loss": float16_labels,
-    "soft_float16_loss": lambda draw: (*float16_labels(draw), None, 1, -100, 0.1),
+    "half_precision_loss": float16_labels,
+    "soft_half_precision_loss": lambda draw: (*float16_labels(draw), None, 1, -100, 0.1),
     "batch_norm": norm_gradient,
     "attention": attention,
     "layer_norm": norm,

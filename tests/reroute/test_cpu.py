@@ -98,15 +98,21 @@ LOSSES = {  # the number of targets, the options, and whether plain torch is wro
     "probabilities": (30000, {"is_soft": True}, True),
     "pixels": (70000, {"is_spatial": True}, True),
     "nll_loss": (70000, {"is_nll": True}, True),
+    "every other one is ignored": (20000, {"gaps": 2}, True),
+    "and they are summed": (20000, {"gaps": 2, "reduction": "sum"}, True),
+    "or weighted pixels": (20000, {"gaps": 16, "is_spatial": True, "weight": torch.linspace(0.5, 1, 10)}, True),
     "not reduced": (70000, {"reduction": "none"}, False),
 }
 
 
-def float16_loss(count, dtype, device="cpu", is_soft=False, is_spatial=False, is_nll=False, weight=None, **options):
+def float16_loss(
+    count, dtype, device="cpu", is_soft=False, is_spatial=False, is_nll=False, weight=None, gaps=0, **options
+):
     """The loss, and the gradient under a scale such as GradScaler's."""
     torch.manual_seed(0)
     logits, labels = torch.randn(count, 10).half().to(dtype), torch.randint(10, (count,))
     labels = labels * (torch.arange(count) < 99) if options.get("ignore_index") == 0 else labels
+    labels = labels.masked_fill(torch.arange(count) % gaps == 0, -100) if gaps else labels
     labels = F.one_hot(labels).to(dtype) if is_soft else labels
     logits, labels = (logits.t()[None].contiguous(), labels[None]) if is_spatial else (logits, labels)
     logits, weight = logits.to(device).requires_grad_(), None if weight is None else weight.to(device, dtype)
@@ -125,17 +131,51 @@ def test_float16_losses(name):
     assert was_wrong(lambda: float16_loss(count, torch.float16, **options), expected, 0.02) == is_wrong
 
 
+@pytest.mark.parametrize("count, gaps, is_wrong", [(70000, 0, False), (64, 2, False), (8192, 2, True)])
+def test_bfloat16_losses(count, gaps, is_wrong):
+    expected = float16_loss(count, torch.float64, gaps=gaps)
+    assert was_wrong(lambda: float16_loss(count, torch.bfloat16, gaps=gaps), expected, 0.05) == is_wrong
+
+
+def test_in_inference_mode_too():
+    logits, labels = torch.zeros(70000, 2).half(), torch.zeros(70000).long()
+    with torch.inference_mode():
+        assert was_wrong(lambda: [F.cross_entropy(logits, labels)], [torch.tensor(2.0).double().log()])
+
+
+def test_the_advice_on_norms_works_in_a_model_that_never_asked_for_channels_last():
+    def gradient(is_mended):
+        torch.manual_seed(0)
+        x, weights = torch.randn(1, 4, 3, 5, requires_grad=True), torch.randn(1, 3, 5, 4)
+        output = F.instance_norm(x.contiguous())
+        if is_mended:
+            output.register_hook(torch.Tensor.contiguous)
+        return torch.autograd.grad((output.permute(0, 2, 3, 1).contiguous() * weights).sum(), x)[0]
+
+    with torchguard.guard(strict=True):
+        with pytest.raises(torchguard.UnsafeCallError, match=r"(?s)strides .*register_hook\(torch.Tensor.contiguous\)"):
+            gradient(False)
+        mended = gradient(True)
+    with torchguard.guard():
+        assert gradient(False).allclose(mended)
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize(
     "name, wait, is_rerouted",
-    [("few", True, False), ("pixels", True, True), ("nearly all are ignored", True, False), ("pixels", False, True)],
+    [
+        ("few", True, False),
+        ("pixels", True, True),
+        ("nearly all are ignored", True, False),
+        ("nearly all are ignored", False, False),
+    ],
 )
 def test_float16_losses_on_a_gpu(name, wait, is_rerouted, gpu_values):
     count, options, _ = LOSSES[name]
     with torchguard.guard(wait=wait) as report:
         results = float16_loss(count, torch.float16, "cuda", **options)
     assert is_close(results, float16_loss(count, torch.float64, **options), 0.02)
-    assert bool(report.fallbacks) == is_rerouted and bool(report.wait_sites) == wait
+    assert bool(report.fallbacks) == is_rerouted and bool(report.wait_sites) == wait != bool(report.unchecked)
 
 
 @pytest.mark.cuda
@@ -222,12 +262,18 @@ def test_a_float16_loss_in_a_graph_gets_a_warning(count, is_at_risk, fresh_compi
     logits, labels = torch.zeros(count, 2).half(), torch.zeros(count).long()
     with fallback_warnings() as warned, torchguard.guard() as report:
         torch.compile(lambda: F.cross_entropy(logits, labels), backend="aot_eager", fullgraph=True)()
-    assert bool(warned) == any("float16_loss" in reason for reason in report.unchecked) == is_at_risk
+    assert bool(warned) == any("half_precision_loss" in reason for reason in report.unchecked) == is_at_risk
 
 
-@pytest.mark.cuda
-def test_labels_are_checked_where_a_loss_is_rerouted_unseen(gpu_values):
-    logits, labels = torch.zeros(70000, 2).half().cuda(), torch.zeros(70000).long().cuda()
-    with torchguard.guard(wait=False) as report:
-        F.cross_entropy(logits, labels)
-    assert report.fallbacks and report.checks["cross_entropy"] == 1
+def test_lstsq_near_the_cutoff_is_left_alone():
+    A = torch.tensor([[1, 0, 0], [0, 1e-3, 1e-3], [0, 0, 1e-5]]).double()
+    with torchguard.guard(strict=True):
+        assert torch.linalg.lstsq(A, torch.ones(3, 1).double(), rcond=1.2e-3).rank < 3
+
+
+def test_a_state_of_another_dtype_is_still_torchs_error():
+    weight = nn.Parameter(torch.zeros(4, 6, 3, 3).bfloat16().contiguous(memory_format=LAST))
+    optimizer, weight.grad = torch.optim.SGD([weight], 0.1, 0.9, fused=True), torch.ones(4, 6, 3, 3).bfloat16()
+    optimizer.state[weight]["momentum_buffer"] = torch.zeros(4, 6, 3, 3)
+    with torchguard.guard(), pytest.raises(RuntimeError, match="expected scalar type"):
+        optimizer.step()

@@ -162,8 +162,8 @@ def test_a_handle_that_cannot_be_created(stand_in):
 
 
 def test_a_failed_configuration_is_not_tried_again(matrices, break_, monkeypatch):
-    attempts, attempt = [], FallbackCall.on_gpu
-    monkeypatch.setattr(FallbackCall, "on_gpu", lambda each: attempts.append(len(each.args[0])) or attempt(each))
+    attempts, attempt = [], FallbackCall.on_its_device
+    monkeypatch.setattr(FallbackCall, "on_its_device", lambda each: attempts.append(len(each.args[0])) or attempt(each))
     break_("getrf")
     with fallback_warnings() as warned, torchguard.guard() as report:
         for count in (100, 100, 50, 100):
@@ -193,14 +193,14 @@ def test_an_earlier_kernels_error_is_not_swallowed(broken, matrices, break_, sta
 
 
 def test_a_context_that_dies_during_the_call_is_not_retried(matrices, stand_in, monkeypatch):
-    attempt = FallbackCall.on_gpu
+    attempt = FallbackCall.on_its_device
 
     def assert_arrives_late(request):
         stand_in.state.poisoned = 1
         return attempt(request)
 
     on_gpu = matrices.cuda()
-    monkeypatch.setattr(FallbackCall, "on_gpu", assert_arrives_late)
+    monkeypatch.setattr(FallbackCall, "on_its_device", assert_arrives_late)
     with torchguard.guard() as report, pytest.raises(torchguard.KernelError, match="must be restarted"):
         torch.inverse(on_gpu)
     assert not report.fallbacks

@@ -121,7 +121,7 @@ def test_a_graph_cannot_reach_a_silently_wrong_kernel_unseen(row):
     from torchguard.runtime.internals.dispatch import find_op
 
     def sees_it(rule):
-        if rule.escapes_in_graphs and row.measure in ("elements", "rows", "float16_targets"):
+        if rule.escapes_in_graphs and row.measure in ("elements", "rows", "half_targets"):
             return True
         if row.backward:
             return rule.sizes.is_backward_kernel

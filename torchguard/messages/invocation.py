@@ -98,4 +98,5 @@ class Invocation(NamedTuple):
         return attempt(lambda: op_name(self.op_path, call_site or capture_whole())) or self.op_path
 
     def tensor_facts(self) -> list[Fact]:
-        return [(name, summary(value)) for name, value in self.named_args() if isinstance(value, TENSOR_LIKE)]
+        named = self.named_args()[: len(self.names) or None]
+        return [(name, summary(value)) for name, value in named if isinstance(value, TENSOR_LIKE)]

@@ -94,12 +94,15 @@ class FallbackCall:
             return self.untouched()
         sizes, bug, fallback = plan
         reason = _reason_for(bug, fallback)
+        reason.facts[:0] = internal_errors.attempt(sizes.facts) or ()
         if bug.shows_in_result and (self.call.on_cpu or (self.policy.wait and not device.is_capturing())):
             result = self.untouched()
             if not internal_errors.attempt(lambda: self.went_wrong(sizes, result), f"checking {self.rule.name}"):
                 return result
             del result  # and its graph
-        elif bug.shows_in_result and (self.policy.strict or not sizes.is_likely_wrong):
+        elif bug.shows_in_result:
+            if sizes.is_likely_wrong:
+                warn_of_escape(self.policy, bug, self.invocation())
             return self.untouched()
         elif bug.fails_with:
             try:
@@ -119,8 +122,14 @@ class FallbackCall:
     def went_wrong(self, sizes: Sizes, result: Any) -> bool:
         if not self.call.on_cpu:
             self.policy.count_wait(self.rule.name, str(stack.site()))
-        with policy.own_work(), internals.modes.unobserved(), torch.no_grad(), device.waits_allowed():
-            return sizes.went_wrong(result, self.op)
+        try:
+            with policy.own_work(), internals.modes.unobserved(), torch.no_grad(), device.waits_allowed():
+                return sizes.went_wrong(result, self.op)
+        except RuntimeError as error:
+            if not device.is_out_of_memory(error):
+                raise
+        self.policy.tell_unchecked(f"results of {self.rule.name} for whose check there was no memory")
+        return False
 
     def apply(self, fallback: Fallback | None, sizes: Sizes, tried: Sequence[Fallback]) -> Any:
         def again(*args: Any) -> Any:
@@ -166,9 +175,15 @@ class FallbackCall:
 
 
 def warn_of_escape(active: policy.Policy, bug: KnownBug, invocation: Invocation) -> None:
-    """For a call that will reach its kernel past the hook."""
-    way_out = "To have it rerouted, make the call outside torch.func, or under torch.compiler.disable"
-    messages.warn_of_risk(active, bug.rule, invocation, _reason_for(bug, None)._replace(way_out=way_out))
+    """For a call that will reach its kernel past the hook, or whose result may not be read."""
+    reason = _reason_for(bug, None)
+    if bug.shows_in_result:
+        reason = reason._replace(what=f"{bug.symptom.value} unless most of its targets are ignored")
+    else:
+        reason = reason._replace(
+            way_out="To have it rerouted, make the call outside torch.func, or under torch.compiler.disable"
+        )
+    messages.warn_of_risk(active, bug.rule, invocation, reason)
 
 
 def _reason_for(bug: KnownBug, fallback: Fallback | None) -> messages.FallbackReason:
@@ -185,6 +200,7 @@ def _reason_for(bug: KnownBug, fallback: Fallback | None) -> messages.FallbackRe
     )
 
 
+_UNFUSE = 'Set "fused" to False in each of the optimizer\'s param_groups, after loading any checkpoint'
 _WAYS_OUT = {
     Fallback.SPLIT: "Split the call into smaller ones",
     Fallback.CONTIGUOUS: "Call .contiguous() on the input",
@@ -196,10 +212,12 @@ _WAYS_OUT = {
     Fallback.NO_CUDNN: "Cut the sequence into shorter ones",
     Fallback.OTHER_ATTENTION: "Call torch.backends.cuda.enable_cudnn_sdp(False)",
     Fallback.TRAINED_QUERY: "Let the query require a gradient",
-    Fallback.GRADIENT_LIKE_INPUT: "Keep the model and its input contiguous, and not channels_last",
-    Fallback.FLOAT32_MEAN: "Call .float() on the logits",
-    Fallback.CONTIGUOUS_UPDATE: "Pass fused=False",
-    Fallback.FLOAT32_UPDATE: "Pass fused=False",
+    Fallback.GRADIENT_LIKE_INPUT: (
+        "Call .contiguous() on the norm's input, and .register_hook(torch.Tensor.contiguous) on its output"
+    ),
+    Fallback.FLOAT32_SUM: "Call .float() on the logits",
+    Fallback.CONTIGUOUS_UPDATE: _UNFUSE,
+    Fallback.FLOAT32_UPDATE: _UNFUSE,
     Fallback.SVD: 'Pass driver="gelsd"',
     Fallback.CPU: "Move the input to the CPU",
 }

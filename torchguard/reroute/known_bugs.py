@@ -34,7 +34,7 @@ class Fallback(enum.Enum):
     OTHER_ATTENTION = "on another attention kernel"
     TRAINED_QUERY = "as if the query needed a gradient"
     GRADIENT_LIKE_INPUT = "on a gradient in the input's layout"
-    FLOAT32_MEAN = "with the mean in float32"
+    FLOAT32_SUM = "with the sum in float32"
     CONTIGUOUS_UPDATE = "on contiguous copies"
     FLOAT32_UPDATE = "on float32 copies"
     SVD = 'with driver="gelsd"'

@@ -30,8 +30,8 @@ class FallbackRule(Rule):
     recovers: add a rerun on the CPU when the GPU's solver fails.
     inner: the op is a kernel that a hooked op calls, and that compiled code or a function transform calls directly.
     only_compiled: hook it only once a compiler is loaded, so that eager code does not pay twice.
-    only_above_autograd: the op is made of others, or a hook below autograd would slow its calls on other devices.
-        Its calls are not counted as checks, as those of an inner op are not.
+    only_above_autograd: a hook below autograd would also slow its calls on a device that needs none.
+    is_counted: its calls count as checks. Those of an inner op never do.
     escapes_in_graphs: under `torch.func`, or a backend that generates no code, its kernel is reached past the hook.
         A hook on that kernel would slow every model, so such a call gets only a warning.
     """
@@ -48,12 +48,13 @@ class FallbackRule(Rule):
         inner: bool = False,
         only_compiled: bool = False,
         only_above_autograd: bool = False,
+        is_counted: bool = True,
         escapes_in_graphs: bool = False,
     ) -> None:
         super().__init__(name, ops, sizes)
         self.sizes, self.recovers, self.inner = sizes, recovers, inner or only_compiled
         self.only_above_autograd, self.escapes_in_graphs = only_above_autograd, escapes_in_graphs
-        self.is_counted = not (self.inner or only_above_autograd)
+        self.is_counted = is_counted and not self.inner
         self.waits_for_import = internals.inductor.COMPILERS if only_compiled else ()
 
     @property

@@ -31,7 +31,7 @@ class Of(enum.IntEnum):
     INVERSE = 4  # 1 / |n|, and at least 1
     IS_FLOAT64 = 5  # 1 or 0, as are the rest
     IS_EXPANDED = 6  # whether a stride is 0
-    IS_FLOAT16 = 7
+    IS_HALF = 7  # float16 or bfloat16
     NEEDS_GRAD = 8
     HAS_A_SIZE_OF_1 = 9  # in `shape[start:stop]`, as for the next
     HAS_64_MODULO_128 = 10
@@ -118,6 +118,10 @@ class Sizes:
     def rearranged(self, op: Callable[..., Any]) -> Any:
         """For a fallback of this op's own: the whole call, in a shape or layout that the kernel gets right."""
         raise NotImplementedError
+
+    def facts(self) -> list[tuple[str, str]]:
+        """For the message, where the shapes and dtypes of the arguments do not show the cause."""
+        return []
 
     def went_wrong(self, result: Any, op: Callable[..., Any]) -> bool:
         """For a bug that depends on the values."""

@@ -153,12 +153,13 @@ LOSSES = (
         when=lambda s: s.is_spatial, backward=True, fixed=(2, 4),  # from then on, the softmax rule sees it
         backends=BOTH,
     ),
-    KnownBug(  # below this many, the mean loss would have to exceed 32
-        "float16_loss", "cross_entropy, nll_loss in float16",
-        "a mean over 2,048 targets or more, whose number or summed loss reaches 65,520", "float16_targets", 2048,
+    KnownBug(  # with fewer and no weights, the mean loss would have to exceed 32
+        "half_precision_loss", "cross_entropy, nll_loss in float16",
+        "a mean whose count or sum reaches 65,520, with weights or over 2,048 targets or more", "half_targets", 2,
         Symptom.WRONG, _pytorch(85791), REPORTED,
         Example("1, 10, n", _MEAN_LOSS, 1000, 70000, "float16", reference=_MEAN_LOSS),
-        fallback=Fallback.FLOAT32_MEAN, since=(2, 4), backends=BOTH, shows_in_result=True,
+        when=lambda s: s.half_targets >= 2048 or s.weight is not None, fallback=Fallback.FLOAT32_SUM, since=(2, 4),
+        backends=BOTH, shows_in_result=True,
     ),
 )
 
@@ -504,10 +505,11 @@ ON_THE_CPU = (
         fallback=Fallback.GRADIENT_LIKE_INPUT, backward=True, since=(2, 4), established=((2, 4), (2, 17)), backends=CPU,
     ),
     KnownBug(
-        "float16_loss", "cross_entropy, nll_loss in float16",
-        "a mean over targets whose number or summed loss reaches 65,520", "float16_targets", 2, Symptom.WRONG,
+        "half_precision_loss", "cross_entropy, nll_loss in half precision",
+        "a float16 mean whose count or sum reaches 65,520, or many targets of which some are ignored",
+        "half_targets", 2, Symptom.WRONG,
         _pytorch(61523), REPRODUCED, Example("n, 10", _MEAN_LOSS, 1000, 70000, "float16", reference=_MEAN_LOSS),
-        fallback=Fallback.FLOAT32_MEAN, since=(2, 4), backends=CPU, shows_in_result=True,
+        fallback=Fallback.FLOAT32_SUM, since=(2, 4), backends=CPU, shows_in_result=True,
     ),
     KnownBug(
         "fused_optimizer", "fused SGD", "float16 or bfloat16 weights of 16 elements or more (8 on Arm)",

@@ -18,6 +18,8 @@ from ..reroute.split import Axis, first_piece, split
 from ..runtime.tensors import broadcast
 from ..state.policy import own_work
 
+_FAR_FROM_THE_CUTOFF = 100  # nearer to it, a QR and an SVD may rightly disagree about the rank
+
 
 def _is_square(matrices: Tensor) -> bool:
     return matrices.dim() >= 2 and matrices.size(-1) == matrices.size(-2)
@@ -140,13 +142,15 @@ class lstsq(Sizes):
     def __init__(
         self, A: Tensor, B: Tensor, rcond: float | None = None, *, driver: str | None = None, **_: Any
     ) -> None:
-        self.input, self.uses_gelsy = A, (driver or "gelsy").lower() == "gelsy"
+        self.input, self.rcond, self.uses_gelsy = A, rcond, (driver or "gelsy").lower() == "gelsy"
 
     def went_wrong(self, result: Any, op: Callable[..., Any]) -> bool:
         """It takes stale memory for a list of columns that it may not move, and stops at the first dependent one."""
-        rank = result[2]
-        may_be_too_low = (rank < min(self.input.shape[-2:])).any() and self.input.isfinite().all()
-        return bool(may_be_too_low and (rank < self.rearranged(op)[2]).any())
+        A, rank = self.input, result[2]
+        if not ((rank < min(A.shape[-2:])).any() and A.isfinite().all()):
+            return False
+        cutoff = max(self.rcond or 0, torch.finfo(A.dtype).eps * max(A.shape[-2:]))
+        return bool((rank < torch.linalg.matrix_rank(A, rtol=_FAR_FROM_THE_CUTOFF * cutoff)).any())
 
     def rearranged(self, op: Callable[..., Any]) -> Any:
         solution, residuals, rank, singular_values = torch.linalg.lstsq(*self.args, driver="gelsd")

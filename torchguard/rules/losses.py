@@ -14,10 +14,13 @@ from ..messages.kinds import Kind
 from ..reroute.losses import MEAN, NONE, loss_by_rows, reduced, total_weight
 from ..reroute.rule import reroutes
 from ..reroute.sizes import OF_THE_INPUT, Factor, Of, Sizes, UpperBounds, product, sizes
+from ..runtime import internals
 from ..runtime.tensors import map_tensors
 from ..state.policy import own_work
 
 _BEYOND_FLOAT16 = 65520  # the least number that rounds to inf
+_TOLERANCES = {torch.float16: 0.01, torch.bfloat16: 0.05}  # several times what rounding explains
+_TINY = 1e-6
 
 
 def _takes_labels(input: Tensor, target: Tensor, weight: Tensor | None) -> bool:
@@ -98,12 +101,14 @@ class large_cross_entropy(Sizes):
             return loss_by_rows(op, lambda *piece: fits(*piece[:3], NONE), *arguments)
 
 
-class _Float16Mean(Sizes):
-    """torch keeps both the sum of the losses and that of the targets' weights in float16."""
+class _HalfPrecisionLoss(Sizes):
+    """torch sums both the losses and the targets' weights in half precision.
 
-    upper_bounds: ClassVar[UpperBounds] = {
-        "float16_targets": [product(sizes("target"), Factor(Of.IS_FLOAT16, "input"))]
-    }
+    In float16 those sums overflow. The CPU adds in stages, and an ignored target can keep a stage from being carried
+    over, until that is too large to take in any more.
+    """
+
+    upper_bounds: ClassVar[UpperBounds] = {"half_targets": [product(sizes("target"), Factor(Of.IS_HALF, "input"))]}
     makes_the_sum = True
 
     def __init__(
@@ -119,47 +124,72 @@ class _Float16Mean(Sizes):
         self.reduction, self.ignore_index, self.smoothing = reduction, ignore_index, label_smoothing
 
     @property
-    def float16_targets(self) -> int:
-        """0 unless it takes their mean in float16. On a GPU, autocast widens the loss further down."""
+    def half_targets(self) -> int:
+        """0 unless it reduces them in half precision. On a GPU, autocast widens the loss further down."""
         input = self.input
-        if input.dtype is not torch.float16 or self.reduction != MEAN or input.dim() < 2 or not self.makes_the_sum:
+        if input.dtype not in _TOLERANCES or self.reduction == NONE or input.dim() < 2 or not self.makes_the_sum:
             return 0
-        return 0 if input.is_cuda and torch.is_autocast_enabled() else input.numel() // (input.size(1) or 1)
+        is_safe = input.is_cuda and (not self._is_a_float16_mean or torch.is_autocast_enabled())
+        return 0 if is_safe else input.numel() // (input.size(1) or 1)
+
+    @property
+    def _is_a_float16_mean(self) -> bool:
+        return self.input.dtype is torch.float16 and self.reduction == MEAN
 
     @property
     def is_likely_wrong(self) -> bool:  # type: ignore[override]
-        return self.float16_targets >= _BEYOND_FLOAT16
+        return self._is_a_float16_mean and self.half_targets >= _BEYOND_FLOAT16
+
+    def _is_far_from(self, precise: Tensor, plain: Tensor, scale: Tensor) -> Tensor:
+        """A loss that is truly not finite, or too large for its dtype, is left so."""
+        is_near = (plain.float() - precise.float()).abs() <= _TOLERANCES[self.input.dtype] * scale.abs() + _TINY
+        return precise.isfinite() & ~is_near
+
+
+_AS_A_LOSS = {"is_counted": False, "escapes_in_graphs": True}
+
+
+@reroutes("half_precision_loss", "nll_loss_nd", **_AS_A_LOSS)
+class half_precision_loss(_HalfPrecisionLoss):
+    """`cross_entropy`, `nll_loss`: reduced in float32, if the reduction in half precision has gone wrong."""
 
     def went_wrong(self, result: Any, op: Callable[..., Any]) -> bool:
-        if result.dtype is not torch.float16:
-            return False
-        weights = torch.zeros_like(result)
-        if not self.target.is_floating_point():
-            weights = total_weight(self.target, self.weight, self.ignore_index, torch.float32).half()
-        is_finite, has_finite_weights = torch.stack([result, weights]).isfinite().tolist()
-        return not (is_finite and has_finite_weights) and bool(self.rearranged(op).isfinite())
-
-
-@reroutes("float16_loss", "nll_loss_nd", only_above_autograd=True, escapes_in_graphs=True)
-class float16_loss(_Float16Mean):
-    """`cross_entropy`, `nll_loss`: with the mean in float32, if that in float16 overflows."""
+        losses = self._unreduced(op)
+        precise = self._reduced(losses)
+        is_wrong = self._is_far_from(precise, result, self._reduced(losses.abs()).float())
+        kept = internals.autograd.total_weight_of(result.grad_fn) if self.reduction == MEAN else None
+        if kept is not None:  # the gradient is divided by it
+            weights = total_weight(self.target, self.weight, self.ignore_index, torch.float32)
+            is_wrong |= precise.isfinite() & self._is_far_from(weights, kept, weights)
+        return bool(is_wrong)
 
     def rearranged(self, op: Callable[..., Any]) -> Any:
-        losses = op(self.input, self.target, self.weight, NONE, self.ignore_index)
-        return reduced(losses, self.target, self.weight, MEAN, self.ignore_index)
+        return self._reduced(self._unreduced(op))
+
+    def _unreduced(self, op: Callable[..., Any]) -> Any:
+        return op(self.input, self.target, self.weight, NONE, self.ignore_index)
+
+    def _reduced(self, losses: Tensor) -> Tensor:
+        return reduced(losses, self.target, self.weight, self.reduction, self.ignore_index)
 
 
-@reroutes("float16_loss", "cross_entropy_loss", only_above_autograd=True, escapes_in_graphs=True)
-class soft_float16_loss(_Float16Mean):
+@reroutes("half_precision_loss", "cross_entropy_loss", **_AS_A_LOSS)
+class soft_half_precision_loss(_HalfPrecisionLoss):
     @property
     def makes_the_sum(self) -> bool:  # type: ignore[override]
         """Otherwise it leaves that to `nll_loss`."""
         return self.smoothing > 0 or self.target.is_floating_point()
 
+    def went_wrong(self, result: Any, op: Callable[..., Any]) -> bool:
+        if result.dtype is not self.input.dtype or bool(result.isfinite() & result.ne(0)):
+            return False
+        precise = self.rearranged(op)
+        return bool(self._is_far_from(precise, result, precise))
+
     def rearranged(self, op: Callable[..., Any]) -> Any:
         """A sum over many classes can overflow too."""
         widened = map_tensors(lambda tensor: tensor.float() if tensor.is_floating_point() else tensor, self.args)
-        return op(*widened).half()
+        return op(*widened).to(self.input.dtype)
 
 
 @value_rule("binary_cross_entropy", "binary_cross_entropy binary_cross_entropy.out", "input target", cpu_checks=True)

@@ -8,6 +8,7 @@ from typing import Any, Callable, Sequence
 import torch
 from torch import Tensor
 
+from ..messages.text import summary
 from ..reroute import layout
 from ..reroute.rule import reroutes
 from ..reroute.sizes import Sizes
@@ -50,6 +51,17 @@ class _FusedStep(Sizes):
     def has_half_precision(self) -> bool:
         return any(map(self.needs_float32, range(len(self.lists[0]))))
 
+    def is_valid(self) -> bool:
+        every = (self.parts_of(at).values() for at, weight in enumerate(self.lists[0]) if weight.dim())
+        return all(len({part.dtype for part in parts}) == 1 for parts in every)
+
+    def facts(self) -> list[tuple[str, str]]:
+        first = next(at for at in range(len(self.lists[0])) if self.needs_float32(at) or self.is_misread(at))
+        return [
+            (("weight", "gradient", "state")[min(which, 2)], f"{summary(part)}, with strides {list(part.stride())}")
+            for which, part in self.parts_of(first).items()
+        ]
+
     def rearranged(self, op: Callable[..., Any]) -> Any:
         """The other weights are updated as they are, in the same call."""
         lists, copied = [list(each) for each in self.lists], []
@@ -65,18 +77,18 @@ class _FusedStep(Sizes):
                         copied.append((part, lists[which][at]))
             op(*lists)
             for part, copy in copied:
-                part.copy_(copy)
+                part.data.copy_(copy)  # the kernel leaves the version as it is
 
 
 _KERNELS = " ".join(f"_fused_{name}_ _fused_{name}_.tensor_lr" for name in ("adam", "adamw", "adagrad"))
 
 
-@reroutes("fused_optimizer", _KERNELS, only_above_autograd=True)
+@reroutes("fused_optimizer", _KERNELS, only_above_autograd=True, is_counted=False)
 class fused_optimizer(_FusedStep):
     """`Adam`, `AdamW`, `Adagrad` and `SGD` with `fused=True`: on contiguous copies, or on float32 ones."""
 
 
-@reroutes("fused_optimizer", "_fused_sgd_ _fused_sgd_.tensor_lr", only_above_autograd=True)
+@reroutes("fused_optimizer", "_fused_sgd_ _fused_sgd_.tensor_lr", only_above_autograd=True, is_counted=False)
 class fused_sgd(_FusedStep):
     form = "sgd"
 

@@ -89,6 +89,11 @@ class batch_norm(Sizes):
     def __init__(self, gradient: Tensor, input: Tensor, *_: Any) -> None:
         self.gradient, self.input = gradient, input
 
+    def facts(self) -> list[tuple[str, str]]:
+        return [
+            ("strides", f"{list(self.gradient.stride())} for the gradient, {list(self.input.stride())} for the input")
+        ]
+
     @property
     def mixes_layouts(self) -> bool:
         """torch compares the two by the order of their strides, which a size of 1 upsets, and then reads both alike."""

@@ -15,7 +15,7 @@ enum class Of {
   INVERSE,
   IS_FLOAT64,
   IS_EXPANDED,
-  IS_FLOAT16,
+  IS_HALF,
   NEEDS_GRAD,
   HAS_A_SIZE_OF_1,
   HAS_64_MODULO_128
@@ -51,7 +51,7 @@ struct Factor {
 
   double of_tensor(const at::Tensor& tensor) const {
     if (of == Of::IS_FLOAT64) return tensor.scalar_type() == at::kDouble;
-    if (of == Of::IS_FLOAT16) return tensor.scalar_type() == at::kHalf;
+    if (of == Of::IS_HALF) return tensor.scalar_type() == at::kHalf || tensor.scalar_type() == at::kBFloat16;
     if (of == Of::NEEDS_GRAD) return tensor.requires_grad();
     const auto sizes = tensor.sizes(), strides = tensor.strides();
     if (of == Of::IS_EXPANDED) return std::find(strides.begin(), strides.end(), 0) != strides.end();

@@ -89,6 +89,11 @@ def saved_value(node: Any, name: str) -> Any:
     return getattr(node, f"_saved_{name}", None)
 
 
+def total_weight_of(node: Any) -> torch.Tensor | None:
+    """What the node of `nll_loss` has kept to divide by."""
+    return None if node is None else dict(saved_tensors(node)).get("total_weight")
+
+
 def shapes_around_a_view(node: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Both are empty for any other node, and on old torch."""
     is_a_view = type(node).__name__ in ("ViewBackward0", "UnsafeViewBackward0", "ReshapeAliasBackward0")
