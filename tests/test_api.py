@@ -347,6 +347,10 @@ def test_refusals_are_counted_and_logged_but_not_printed(caplog):
     }
 
 
+def test_each_rule_is_in_one_family():
+    assert sum(len(rules.expand_names(family)) for family in rules.FAMILIES) == len(rules.NAMES)
+
+
 def test_errors_pickle_and_can_be_built_from_one_string():
     error = refusal(bad_batch)
     copy = pickle.loads(pickle.dumps(error))

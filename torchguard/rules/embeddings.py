@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..checks.conditions import INT_OR_LONG, Condition
-from ..checks.rule import FastPath, Range, value_rule
+from ..checks.rule import FastPath, Range, explicit_rule, value_rule
 from ..frames import argument_of, variables_of
 from ..messages.invocation import Invocation
 from ..messages.kinds import Kind
@@ -16,6 +16,8 @@ from ..reroute.rule import reroutes
 from ..reroute.sizes import Sizes, UpperBounds, product, sizes
 from ..runtime import stack
 from ..runtime.installed import BUILD
+from ..runtime.tensors import holds_integers
+from .assertions import as_check_indices
 from .segments import offsets_conditions
 
 _MAX = 2  # how aten spells the mode
@@ -150,3 +152,10 @@ class large_embedding_bag(Sizes):
         self, weight: Tensor, input: Tensor, offsets: Tensor, by_frequency: bool = False, mode: int = 0, *_: Any
     ) -> None:
         self.input, self.takes_max_by_int32 = weight, mode == _MAX and input.dtype == torch.int32
+
+
+@explicit_rule("embedding", "Tensor weight, Tensor target, str name", "target")
+def fused_embedding(weight: Tensor, target: Tensor, name: str) -> Iterator[Condition]:
+    if weight.dim() == 2 and holds_integers(target):
+        call = as_check_indices(target, weight.shape[0], None, name)
+        yield _ids(weight, target, index_error=True)._replace(argument=name, shown_by=call)

@@ -12,6 +12,7 @@ from ..checks.rule import LibraryFunction, explicit_rule, value_rule
 from ..messages.invocation import Invocation
 from ..messages.kinds import Kind
 from ..runtime.tensors import holds_integers
+from . import embeddings
 from .assertions import as_check_indices
 
 
@@ -52,12 +53,6 @@ def selective_log_softmax(logits: Tensor, target: Tensor, name: str, mask: Tenso
 def fused_cross_entropy(logits: Tensor, target: Tensor, name: str, ignore: int = -100) -> Iterator[Condition]:
     if logits.dim() == 2 and target.shape == logits.shape[:1] and holds_integers(target):
         yield _labels(Kind.LABEL, name, target, logits.shape[1], ignore)._replace(subject=logits, dim=1)
-
-
-@explicit_rule("embedding", "Tensor weight, Tensor target, str name", "target")
-def fused_embedding(weight: Tensor, target: Tensor, name: str) -> Iterator[Condition]:
-    if weight.dim() == 2 and holds_integers(target):
-        yield _labels(Kind.ID, name, target, weight.shape[0], None)._replace(subject=weight)
 
 
 def _unmasked(target: Tensor, mask: Tensor | None) -> Iterator[Tensor]:
@@ -141,7 +136,7 @@ LIBRARIES = (
         epsilon_high compiled use_ref_model chunk_size vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg""",
     ),
     LibraryFunction(
-        fused_embedding,
+        embeddings.fused_embedding,
         "liger_kernel.ops.experimental.embedding:LigerEmbeddingFunction.forward",
         passes={"weight": "embeddings", "target": "indices"},
         others="ctx",
