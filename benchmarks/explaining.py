@@ -36,7 +36,7 @@ def failing_steps(modules, corpus):
 def table():
     yield "| Modules | Other objects | The forward pass | With the note | The note alone |"
     yield "| --- | --- | --- | --- | --- |"
-    for modules, objects in ((100, 0), (1000, 0), (10000, 0), (100, 10**6), (100, 10**7)):
+    for modules, objects in ((100, 0), (1000, 0), (10000, 0), (100, 10**6)):
         corpus = [{"tokens": [row]} for row in range(objects // 2)]
         plain, ratios = interleaved(failing_steps(modules, corpus), {"plain": guarded, "explained": guarded}, 5)
         ratio = ratios["explained"]

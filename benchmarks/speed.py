@@ -122,6 +122,21 @@ def finite_levels():
         row(name, None, *interleaved(WORKLOADS[name][0]("cpu"), variants, 15))
 
 
+def silent_mistakes():
+    """Each round turns the guard on anew, so it first takes 20 steps."""
+    step = workloads.mlp("cpu")
+
+    @contextlib.contextmanager
+    def past_the_first_steps(**settings):
+        with guarded(**settings):
+            for _ in range(20):
+                step()
+            yield
+
+    variants = {"without": functools.partial(past_the_first_steps, skip=["mistakes"]), "mistakes": past_the_first_steps}
+    row("MLP training step, from step 20", 1.005, *interleaved(step, variants, 90, sample_seconds=0.1))
+
+
 def import_time():
     compileall.compile_dir(ROOT / "torchguard", quiet=1)  # as pip does when it installs
     code = (
@@ -159,6 +174,7 @@ def main():
     remembering_a_batch()
     quick_scan()
     finite_levels()
+    silent_mistakes()
     if sys.platform == "linux":
         memory_growth()
     if "--chart" in sys.argv:

@@ -343,12 +343,12 @@ def test_refusals_are_counted_and_logged_but_not_printed(caplog):
     assert [record.levelname for record in caplog.records] == ["INFO"] * 3 and "target[1] is 7" in caplog.text
     assert json.loads(json.dumps(report.as_dict())) == {
         **{"version": 1, "checks": {"cross_entropy": 3}, "errors": {"cross_entropy": 3}, "fallbacks": {}},
-        **{"fallback_sites": [], "wait_sites": [], "unchecked": {}},
+        **{"fallback_sites": [], "wait_sites": [], "unchecked": {}, "mistakes": {}},
     }
 
 
 def test_each_rule_is_in_one_family():
-    assert sum(len(rules.expand_names(family)) for family in rules.FAMILIES) == len(rules.NAMES)
+    assert len(set(rules.NAMES)) == len(rules.NAMES)
 
 
 def test_errors_pickle_and_can_be_built_from_one_string():

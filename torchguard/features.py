@@ -28,6 +28,9 @@ class Feature:
     def release(self) -> None:
         """The guard was disabled: let go of whatever is kept between blocks."""
 
+    def remove(self) -> None:
+        """The guard is uninstalled, while no other thread runs torch: take off what `release` had to leave."""
+
     def explain_finding(self, finding: Finding, values: torch.Tensor | None) -> None:
         """Add to what a rule has found. The program may catch the error, so run none of its code."""
 

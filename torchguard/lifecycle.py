@@ -14,7 +14,7 @@ from .state.flags import flags
 from .state.policy import Policy
 
 # Folders, each with a `feature`. They start, and explain an error, in this order.
-FEATURES = ["memory", "mismatch", "finite", "samples", "skips", "locate"]
+FEATURES = ["memory", "mismatch", "autograd", "finite", "samples", "skips", "mistakes", "locate"]
 features.loaded[:] = [importlib.import_module(f".{name}", __package__).feature for name in FEATURES]
 
 check_indices = hooks.explicit.check_indices
@@ -48,6 +48,8 @@ def release() -> None:
 
 def remove() -> None:
     failures.stop_listening()
+    for feature in features.loaded:
+        feature.remove()
     hooks.remove()
 
 

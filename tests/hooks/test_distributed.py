@@ -62,3 +62,13 @@ def test_scan_works_with_ddp_and_refuses_a_collective():
     assert "rank 0 found ()" in finished.stdout and "rank 1 found (21,)" in finished.stdout
     assert finished.stdout.count("it makes a collective") == (4 if RELEASE >= (2, 9) else 2)
     assert finished.stdout.count("trained alike") == 2
+
+
+def test_training_past_ddp_is_told_and_its_unused_parameters_are_named():
+    finished = torchrun(ROOT / "tests" / "mistakes" / "ddp_job.py")
+    assert finished.returncode == 0, finished.stderr
+    said = dict(line.split(": ", 1) for line in finished.stdout.splitlines() if ": " in line)
+    assert (said["right"], said["by hand"], said["bypassed"]) == ("{}", "{}", "{'ddp_bypassed': 1}")
+    assert finished.stderr.count("Call the wrapper, `ddp`, for the forward pass") == 2
+    assert "step: Net.spare.weight and Net.spare.bias If they are to be trained" in said["unused"]
+    assert "step: Net.spare.weight and Net.spare.bias They were frozen after" in said["frozen"]

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from ..errors import NonFiniteError
 from ..introspect import modules, objects
+from ..introspect.graphs import op_of
 from ..introspect.model_tree import ModelTree
 from ..introspect.values import is_bad
 from ..runtime import internals, job, stack
@@ -159,7 +160,7 @@ def may_be_scaled_too_far(loss: Tensor, scalers: Iterable[Any]) -> bool:
     """A float16 loss of 1 overflows at the usual first scale. The scaler then skips the step, and lowers its scale."""
     if loss.dtype != torch.float16 or not loss.isinf().all():
         return False
-    products = (node for node in ops.nodes_behind(loss, _MOST_NODES) if ops.op_of(node) == "mul")
+    products = (node for node in ops.nodes_behind(loss, _MOST_NODES) if op_of(node) == "mul")
     factors = [tensor for node in products for _, tensor in internals.autograd.saved_tensors(node)]
     scales = (internals.training.scale_of(scaler) for scaler in scalers)
     return any(scale is not None and scale.data_ptr() == factor.data_ptr() for scale in scales for factor in factors)

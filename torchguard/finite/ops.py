@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..introspect.graphs import MOST_NODES, leaves_from, nodes_from
+from ..introspect.graphs import MOST_NODES, leaves_from, nodes_from, op_of
 
 
 def _names(text: str) -> frozenset[str]:
@@ -66,12 +66,6 @@ def name_of(aten_name: str) -> str:
     return re.sub(r"^_|^native_|^cudnn_|_$|_forward$|^linalg_", "", aten_name)
 
 
-def name_of_node(node_name: str) -> str:
-    """The forward op of a node such as PowBackward0."""
-    name = re.sub(r"Backward\d*$|^Native|^Cudnn", "", node_name.rpartition("::")[2])
-    return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[0-9][A-Z])(?=[A-Z])", "_", name).lower()
-
-
 def family_of(name: str) -> str:
     return re.sub(r"^(foreach_|native_|linalg_)", "", name)
 
@@ -88,10 +82,6 @@ def behind_only(families: frozenset[str], root: Any, most: int = MOST_NODES) -> 
 def parameters_behind(value: Tensor) -> set[int]:
     """Their ids."""
     return set(map(id, leaves_from([value.grad_fn])))
-
-
-def op_of(node: Any) -> str:
-    return name_of_node(node.name())
 
 
 def family_of_node(node: Any) -> str:

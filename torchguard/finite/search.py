@@ -11,6 +11,7 @@ from torch.nn import Parameter
 
 from ..frames import variables_of
 from ..introspect import objects
+from ..introspect.graphs import op_of
 from ..introspect.model_tree import ModelTree
 from ..introspect.modules import Located
 from ..introspect.values import holds_nan, is_bad
@@ -84,7 +85,7 @@ def _may_make_it(node: Any, region: Region) -> bool:
 
 
 def _of_ops(nodes: Sequence[Any], region: Region, models: ModelTree) -> Source:
-    names = list(dict.fromkeys(map(ops.op_of, nodes)))
+    names = list(dict.fromkeys(map(op_of, nodes)))
     likeliest = sorted(names, key=lambda name: name not in ops.WITH_A_DOMAIN)[:_MOST_OPS]
     shown = [name for name in names if name in likeliest]
     shown += [f"one of {len(names) - len(shown)} other ops"] if len(names) > len(shown) else []
@@ -102,7 +103,7 @@ def _place_of(nodes: Sequence[Any], models: ModelTree) -> tuple[str, Located | N
     """In words, and as one layer if they lie in or just after one."""
     layers = weights.Layers(models)
     first, last = layers.near(nodes[0]), layers.near(nodes[-1])
-    if last is None or any(ops.op_of(node) == "checkpoint_function" for node in nodes):
+    if last is None or any(op_of(node) == "checkpoint_function" for node in nodes):
         return f", somewhere after {first}" if first else "", None
     if first != last:
         return f", from {first or 'its start'} to just after {last}", None
@@ -123,7 +124,7 @@ def _place_of_a_checkpoint(nodes: Sequence[Any], models: ModelTree) -> str:
 
 
 def _of_given(given: Given, models: ModelTree, region: Region) -> Source:
-    tensor, op = given.tensor, ops.op_of(given.user)
+    tensor, op = given.tensor, op_of(given.user)
     if isinstance(tensor, Parameter):
         return weights.of_parameter(tensor, models)
     if not internals.tensors.is_a_wrapper(tensor) and (held := weights.of_memory([tensor], models)):
@@ -202,13 +203,13 @@ def all_ignored(loss: Tensor) -> Source | None:
     for node in ops.behind_only(ops.KEEPS_EVERY_NAN, loss.grad_fn, _NEAREST_NODES):
         for labels, ignored in filter(None, map(_ignored_labels, _averaged_by(node))):
             what = f"every label in {summary(labels)} is ignore_index ({ignored}), so the mean over them is 0/0"
-            return Source(Phase.FORWARD, what, ops.op_of(node), ignored_labels=labels, advice=_ADVICE)
+            return Source(Phase.FORWARD, what, op_of(node), ignored_labels=labels, advice=_ADVICE)
     return None
 
 
 def _averaged_by(node: Any) -> list[Any]:
     """The node itself, or those whose sum it divides by 0, as trainers do that count the labels themselves."""
-    if ops.op_of(node) != "div":
+    if op_of(node) != "div":
         return [node] if internals.autograd.saved_value(node, "reduction") == _MEAN else []
     saved = (tensor for name, tensor in internals.autograd.saved_tensors(node) if name == "other")
     divisor = next(saved, None)
@@ -217,7 +218,7 @@ def _averaged_by(node: Any) -> list[Any]:
 
 
 def _ignored_labels(node: Any) -> tuple[Tensor, int] | None:
-    if not ops.op_of(node).startswith("nll_loss"):
+    if not op_of(node).startswith("nll_loss"):
         return None
     labels = dict(internals.autograd.saved_tensors(node)).get("target")
     ignored = internals.autograd.saved_value(node, "ignore_index")

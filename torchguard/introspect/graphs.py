@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, Callable, Iterable, Iterator
 
 from ..runtime import internals
@@ -30,3 +31,13 @@ def nodes_from(
 def leaves_from(roots: Iterable[Any], most: float = MOST_NODES) -> Iterator[Any]:
     """The tensors that the graph gives gradients to, nearest first."""
     return (node.variable for node in nodes_from(roots, most) if internals.autograd.is_a_leaf(node))
+
+
+def name_of_node(node_name: str) -> str:
+    """The forward op of a node such as PowBackward0."""
+    name = re.sub(r"Backward\d*$|^Native|^Cudnn", "", node_name.rpartition("::")[2])
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[0-9][A-Z])(?=[A-Z])", "_", name).lower()
+
+
+def op_of(node: Any) -> str:
+    return name_of_node(node.name())

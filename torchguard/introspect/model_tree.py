@@ -75,6 +75,13 @@ class ModelTree:
     def buffers(self) -> Iterator[tuple[Member, str, Tensor]]:
         return self._registered(internals.modules.buffers_of)
 
+    def names_of_weights(self) -> dict[int, str]:
+        """By the ids of the parameters and buffers. One that is tied goes by its first name."""
+        names: dict[int, str] = {}
+        for member, name, own in (*self.parameters(), *self.buffers()):
+            names.setdefault(id(own), f"{member.name}.{name}")
+        return names
+
     def _registered(self, registry: internals.modules.Registry) -> Iterator[tuple[Member, str, Tensor]]:
         for member in self.members.values():
             yield from ((member, name, own) for name, own in registry(member.module).items() if own is not None)

@@ -48,7 +48,7 @@ class Place(NamedTuple):
 
 def enclosing_statements(place: Place) -> list[ast.stmt]:
     """Outermost first. There are none without the source."""
-    node: Any = _parsed("".join(linecache.getlines(place.site.file, place.frame.f_globals)))
+    node: Any = _tree_of(place)
     span = _span_of(place)
     found: list[ast.stmt] = []
     while isinstance(node, ast.AST):
@@ -61,9 +61,27 @@ def enclosing_statements(place: Place) -> list[ast.stmt]:
     return found
 
 
+def _tree_of(place: Place) -> ast.AST | Exception:
+    return _parsed("".join(linecache.getlines(place.site.file, place.frame.f_globals)))
+
+
 @functools.lru_cache(maxsize=4)
 def _parsed(text: str) -> ast.AST | Exception:
     return unless_it_fails(lambda: ast.parse(text))
+
+
+def assignments_before(place: Place) -> list[tuple[Place, ast.Assign | ast.AugAssign]]:
+    """In the same function, or at the top level. The latest comes first."""
+    scopes = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+    around = [_tree_of(place), *(each for each in enclosing_statements(place) if isinstance(each, scopes))]
+    waiting, found = list(getattr(around[-1], "body", ())), []
+    while waiting:
+        statement = waiting.pop()
+        if isinstance(statement, (ast.Assign, ast.AugAssign)) and statement.lineno < place.line:
+            found.append((Place(place.frame, statement.lineno, -1), statement))
+        elif not isinstance(statement, (*scopes, ast.expr)):
+            waiting += ast.iter_child_nodes(statement)
+    return sorted(found, key=lambda each: (each[1].lineno, each[1].col_offset), reverse=True)
 
 
 def is_in_a_loop(place: Place) -> bool:

@@ -11,6 +11,7 @@ from typing import Any, Callable, ContextManager
 import torch
 
 from ..features import Feature
+from ..introspect.history import history
 from ..messages import kernel_errors
 from ..runtime import device, internals, stack
 from ..runtime.patching import Patches
@@ -56,6 +57,9 @@ class Locate(Feature):
         finally:
             if not thread.depth:
                 thread.locator.undo.close()
+
+    def release(self) -> None:
+        history.forget()
 
     def explain_error(self, error: BaseException) -> str | None:
         """For a process that locates from start to end, and so has no block for a raw error to leave."""

@@ -17,9 +17,14 @@ from typing import Any, Callable
 import torch
 
 from ..errors import KernelError
+from ..introspect.history import history
 from ..messages import kernel_errors
 from ..runtime import device, internals, stack
+from ..runtime.installed import HAS_DISPATCHER_HOOKS
 from ..state import policy
+from ..state.internal_errors import attempt
+
+_NOTING = "noting which line writes to a tensor"
 
 
 def pending_error() -> RuntimeError | None:
@@ -68,6 +73,20 @@ def _may_be_cleaning_up(frame: FrameType) -> bool:
     return [line for _, line in dis.findlinestarts(frame.f_code)].count(frame.f_lineno) > 1
 
 
+def _note_return(frame: FrameType, builtin: Any) -> None:
+    """For the notes on autograd's errors, as is `_note_line`."""
+    if HAS_DISPATCHER_HOOKS:
+        attempt(lambda: history.end_function(frame) if builtin is None else history.end_builtin(builtin), _NOTING)
+
+
+def _note_line(frame: FrameType, finished: int | None, is_returning: bool) -> None:
+    if HAS_DISPATCHER_HOOKS:
+        attempt(lambda: history.end_line(frame, finished or 0), _NOTING)
+        callers = (stack.Site.of(caller) for caller, _ in traceback.walk_stack(frame) if caller is not frame)
+        caller = (site for site in callers if not stack.is_plumbing(site.file))
+        history.begin_line(next(caller, None) if is_returning else stack.Site.of(frame))
+
+
 class Locator:
     """For one thread. It runs from when it is made until `undo` is closed."""
 
@@ -109,6 +128,8 @@ class Locator:
     def _stop_tracing(self) -> None:
         self.traces = False
         sys.settrace(None)
+        if HAS_DISPATCHER_HOOKS:
+            history.begin_line(None)
         for frame in stack.frames():
             frame.f_trace = None
 
@@ -155,6 +176,7 @@ class Locator:
         if event == "c_exception":
             self.last_raised = _sites(frame), _builtin_name(frame, arg)
         elif event.endswith("return"):
+            _note_return(frame, arg if event == "c_return" else None)
             just_failed = self.probe(frame, builtin=arg if event == "c_return" else None)
             if just_failed and not _enters_or_exits(frame, arg if event == "c_return" else None):
                 self.raise_found()
@@ -176,6 +198,7 @@ class Locator:
                 sys.setprofile(self.on_call)
             if self.traces and event in ("line", "return"):
                 finished, previous = previous, frame.f_lineno
+                _note_line(frame, finished, is_returning=event == "return")
                 self.probe(frame, line=finished)
                 if self.found and not _may_be_cleaning_up(frame) and not _enters_or_exits(frame, None):
                     self.raise_found()

@@ -30,6 +30,7 @@ from . import (
     segments,
     sparse,
 )
+from .mistakes import MISTAKES
 
 
 def _declared_in(*modules: ModuleType) -> tuple[Rule, ...]:
@@ -55,7 +56,11 @@ FAMILIES = {
     "optimizers": _declared_in(optimizers),
 }
 RULES = tuple(rule for family in FAMILIES.values() for rule in family)
-NAMES = tuple(dict.fromkeys(rule.name for rule in RULES))
+NAMES_BY_FAMILY = {
+    **{family: tuple(dict.fromkeys(rule.name for rule in members)) for family, members in FAMILIES.items()},
+    "mistakes": MISTAKES,
+}
+NAMES = tuple(name for names in NAMES_BY_FAMILY.values() for name in names)
 
 
 def expand_names(skip: str | Iterable[str]) -> frozenset[str]:
@@ -66,17 +71,17 @@ def expand_names(skip: str | Iterable[str]) -> frozenset[str]:
     for name in [skip] if isinstance(skip, str) else skip:
         if name in NAMES:
             names.add(name)
-        elif isinstance(name, str) and name in FAMILIES:
-            names.update(rule.name for rule in FAMILIES[name])
+        elif isinstance(name, str) and name in NAMES_BY_FAMILY:
+            names.update(NAMES_BY_FAMILY[name])
         else:
-            close = difflib.get_close_matches(str(name), [*FAMILIES, *NAMES], n=1)
+            close = difflib.get_close_matches(str(name), [*NAMES_BY_FAMILY, *NAMES], n=1)
             guess = f" Did you mean {close[0]!r}?" if close else ""
             raise ValueError(f"skip: there is no rule or family called {name!r}.{guess} {_valid_names()}")
     return frozenset(names)
 
 
 def _valid_names() -> str:
-    return f"Families: {', '.join(FAMILIES)}. Rules: {', '.join(sorted(NAMES))}."
+    return f"Families: {', '.join(NAMES_BY_FAMILY)}. Rules: {', '.join(sorted(NAMES))}."
 
 
 def handler_for(rule: Rule, call: Call) -> Handler:

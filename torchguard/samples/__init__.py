@@ -52,7 +52,7 @@ class Samples(Feature):
     """It stays on until `disable()`, because a loop fetches its batches between the blocks."""
 
     def __init__(self) -> None:
-        self._memory = BatchMemory()
+        self.memory = BatchMemory()
         self._patches = Patches()
         self._lock = threading.Lock()
         self.postponed = Postponements()
@@ -67,7 +67,7 @@ class Samples(Feature):
     def release(self) -> None:
         with self._lock:
             self._patches.undo()
-            self._memory.forget()
+            self.memory.forget()
 
     def explain_finding(self, finding: Finding, values: torch.Tensor | None) -> None:
         if (collected := findings.get()) is not None:
@@ -88,7 +88,7 @@ class Samples(Feature):
             from . import collating
 
             return collating.without_loading(collation, error)
-        batches = self._memory.batches()
+        batches = self.memory.batches()
         if (
             is_unwatched.get()
             or not batches
@@ -133,7 +133,7 @@ class Samples(Feature):
 
     def the_batch(self, frames: Sequence[FrameType] | None, passes: int, passes_since: int | None) -> list[Fact]:
         """The gradients may come from several backward passes, and it may be known how many followed the bad one."""
-        batches = self._memory.batches()
+        batches = self.memory.batches()
         if is_unwatched.get() or not batches:
             return []
         from . import blame, in_use, naming
@@ -155,13 +155,13 @@ class Samples(Feature):
         from . import in_use
 
         with internals.modes.unobserved():
-            used = in_use.Variables(self._memory.batches(), frames).batches_in_use()
+            used = in_use.Variables(self.memory.batches(), frames).batches_in_use()
         is_known = used and all(batch.is_complete for batch in used)
         return [field for batch in used for field in batch.fields] if is_known else None
 
     def outsized_batch(self, call: FailedCall) -> Outsized | None:
         """If the batch in use is much larger than the others."""
-        batches = self._memory.batches()
+        batches = self.memory.batches()
         if is_unwatched.get() or not batches or device.is_capturing():
             return None
         from . import blame, in_use, outsized
@@ -180,7 +180,7 @@ class Samples(Feature):
 
     def _name(self, describe: Callable[[], FailingTensor | None], frames: Sequence[FrameType]) -> SampleInfo:
         """`frames` are those of the code that failed, innermost first. There are none if it has long returned."""
-        batches, fetch = self._memory.batches(), internals.loaders.fetch_underway(frames)
+        batches, fetch = self.memory.batches(), internals.loaders.fetch_underway(frames)
         is_in_a_stream = fetch is None and internals.loaders.fetch_in(frames) is not None  # its batch is not made yet
         if is_unwatched.get() or is_in_a_stream or not (fetch or batches):
             return SampleInfo()
@@ -231,7 +231,7 @@ class Samples(Feature):
             return False
         if not frames:  # the error may since have left the loop
             return found.batch.loader_pass.is_exhausted
-        at_work = in_use.still_in_use(used, self._memory.batches(), map(Place.of, frames))
+        at_work = in_use.still_in_use(used, self.memory.batches(), map(Place.of, frames))
         return found.batch.loader_pass.may_have_ended and found.batch not in at_work
 
     def _wrap_loaders(self) -> None:
@@ -248,7 +248,7 @@ class Samples(Feature):
     def _begin(self, make_iterator: Callable[[], Any], loader: Any, args: Any, kwargs: Any) -> Any:
         iterator = make_iterator()
         if not is_unwatched.get() and isinstance(iterator, internals.loaders.ITERATOR):
-            loader_pass = attempt(lambda: self._memory.begin_pass(loader, iterator), _TASK)
+            loader_pass = attempt(lambda: self.memory.begin_pass(loader, iterator), _TASK)
             if loader_pass is not None and (listener := pass_listener.get()) is not None:
                 listener.begin(loader_pass.dataset_id, iterator)
         return iterator
@@ -256,7 +256,7 @@ class Samples(Feature):
     def _draw_indices(self, draw: Callable[[], Any], iterator: Any, args: Any, kwargs: Any) -> Any:
         indices = draw()
         if not is_unwatched.get():
-            attempt(lambda: self._memory.remember_indices(iterator, indices), _TASK)
+            attempt(lambda: self.memory.remember_indices(iterator, indices), _TASK)
         return indices
 
     def _deliver(self, get_next: Callable[[], Any], iterator: Any, args: Any, kwargs: Any) -> Any:
@@ -264,17 +264,17 @@ class Samples(Feature):
             return get_next()
         self.postponed.drop_this_threads()
         if (listener := pass_listener.get()) is not None:
-            attempt(lambda: listener.draw_on(self._memory.pass_of(iterator)), _TASK)
+            attempt(lambda: listener.draw_on(self.memory.pass_of(iterator)), _TASK)
         awaited = internals.loaders.number_awaited(iterator)
         try:
             data = get_next()
         except StopIteration:
-            attempt(lambda: self._memory.end_pass(iterator), _TASK)
+            attempt(lambda: self.memory.end_pass(iterator), _TASK)
             raise
         except Exception:
             failures.listen_for_exit()  # a batch that cannot be collated is explained at the end
             raise
-        attempt(lambda: self._memory.remember_batch(iterator, data, awaited), _TASK)
+        attempt(lambda: self.memory.remember_batch(iterator, data, awaited), _TASK)
         return data
 
 

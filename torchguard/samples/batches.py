@@ -81,6 +81,10 @@ class BatchMemory:
         with self._lock:
             return list(self._recent)
 
+    def latest(self) -> Batch | None:
+        with self._lock:
+            return self._recent[-1] if self._recent else None
+
     def pass_of(self, iterator: Any) -> Pass:
         key = id(iterator)
         if key not in self._passes:

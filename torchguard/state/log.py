@@ -11,9 +11,10 @@ logger = logging.getLogger("torchguard")
 _told: set[str] = set()
 
 
-def tell_once(message: str, error: BaseException | None = None) -> None:
-    if message not in _told:
-        _told.add(message)
+def tell_once(message: str, error: BaseException | None = None, *, subject: str = "") -> None:
+    """Once for each subject, or else for each message."""
+    if (subject or message) not in _told:
+        _told.add(subject or message)
         logger.warning("%s", message, exc_info=error)
 
 

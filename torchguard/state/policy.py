@@ -54,6 +54,10 @@ class Policy:
         for report in self.reports:
             report._unchecked[reason] += times
 
+    def count_mistake(self, name: str, site: str) -> None:
+        for report in self.reports:
+            report._mistakes[name, site] = None
+
     def note_the_front(self) -> None:
         for report in self.reports:
             report._has_a_front = True

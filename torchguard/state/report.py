@@ -17,6 +17,7 @@ class Report:
         self._fallbacks: dict[tuple[str, str], int] = defaultdict(int)
         self._waits: dict[tuple[str, str], int] = defaultdict(int)
         self._unchecked: dict[str, int] = defaultdict(int)
+        self._mistakes: dict[tuple[str, str], None] = {}  # by name and line, in the order in which they were found
         self._has_a_front = False
 
     @property
@@ -49,6 +50,11 @@ class Report:
         """What the guard could not check, by reason."""
         return dict(self._unchecked)
 
+    @property
+    def mistakes(self) -> dict[str, int]:
+        """Lines at which a silent mistake was found, by its name."""
+        return dict(Counter(name for name, _ in list(self._mistakes)))
+
     def as_dict(self) -> dict[str, Any]:
         """A snapshot that `json.dump` takes."""
         return {
@@ -59,6 +65,7 @@ class Report:
             "fallback_sites": _site_records(self.fallback_sites),
             "wait_sites": _site_records(self.wait_sites),
             "unchecked": self.unchecked,
+            "mistakes": self.mistakes,
         }
 
     def __str__(self) -> str:
@@ -69,6 +76,7 @@ class Report:
             _table(("rule", "checks", "errors", "fallbacks", "waits"), rows),
             _table(("fallback at", "rule", "calls"), _site_rows(self.fallback_sites)),
             _table(("wait at", "rule", "waits"), _site_rows(self.wait_sites)),
+            _table(("mistake", "at"), self._mistakes),
             _table(("not checked", "count"), self.unchecked.items()),
         ]
         text = "\n\n".join(filter(None, tables)) or "torchguard saw no guarded call."

@@ -81,7 +81,9 @@ class Reporter:
 
     def _is_of_note(self) -> bool:
         report = self._report
-        return self._is_first or any((report.checks, report.errors, report.fallbacks, report.unchecked))
+        return self._is_first or any(
+            (report.checks, report.errors, report.fallbacks, report.unchecked, report.mistakes)
+        )
 
     def _write(self, state: Outcome) -> None:
         given, task = self._options.report_file, self._options.task

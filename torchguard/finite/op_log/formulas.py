@@ -11,9 +11,9 @@ from typing import Any, Iterator
 import torch
 
 from ...introspect import graphs
+from ...introspect.graphs import name_of_node
 from ...runtime import internals
 from ...runtime.tensors import tensors_in
-from .. import ops
 from . import OpCall, OpLog, storage_of
 from .mode import Mode, is_logging, out_of_sight
 from .plans import Plan, Treatment
@@ -61,7 +61,7 @@ class _SteppingAside:
         with torch.no_grad():
             stored = ((tensor, storage_of(tensor)) for tensor in tensors_in(gradients))
             operands = [self._op_log.operand(tensor, storage) for tensor, storage in stored if storage is not None]
-            name = ops.name_of_node(self._formula)
+            name = name_of_node(self._formula)
             call = OpCall(Plan(Treatment.LOG, name, name), (), operands, False, self._origin, self._formula)
             for tensor in tensors_in(results):
                 if (storage := storage_of(tensor)) is not None:

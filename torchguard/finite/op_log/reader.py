@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ...introspect import graphs, objects
+from ...introspect.graphs import name_of_node
 from ...introspect.model_tree import ModelTree
 from ...runtime import internals
 from .. import ops
@@ -104,9 +105,7 @@ class LoggedValue:
         """For a backward op, the forward op that it belongs to."""
         if self.call is None:
             return None
-        return (
-            ops.name_of_node(self.call.formula) if self.call.formula and self.is_in_a_formula else self.call.plan.name
-        )
+        return name_of_node(self.call.formula) if self.call.formula and self.is_in_a_formula else self.call.plan.name
 
     @property
     def is_in_a_formula(self) -> bool:

@@ -115,12 +115,35 @@ def sequence_number(node: Any) -> int:
 
 def saved_tensors(node: Any) -> Iterator[tuple[str, torch.Tensor]]:
     """What is at hand. Unpacking a checkpoint's would run the forward pass again, collectives and all."""
+    return ((name, saved) for name, saved, _ in _unpacked(node) if isinstance(saved, torch.Tensor))
+
+
+class Unreadable(NamedTuple):
+    name: str  # of the op's argument, or "result"
+    reason: str  # torch's error
+    tensors: list[torch.Tensor]  # what stands under that name, on recent torch and unless it has been freed
+
+
+def unreadable_tensors(node: Any) -> Iterator[Unreadable]:
+    """Those that it saved, and that have since been changed or freed."""
+    for name, failure, raws in _unpacked(node):
+        if isinstance(failure, Exception):
+            held = (getattr(raw, "data", None) for raw in raws)
+            yield Unreadable(name, str(failure), [data for data in held if isinstance(data, torch.Tensor)])
+
+
+def _unpacked(node: Any) -> Iterator[tuple[str, Any, tuple[Any, ...]]]:
+    """A name, a value or the error of reading it, and the raw values under that name."""
     for name in _saved_names(node.__class__):
-        if any(getattr(raw, "unpack_hook", None) for raw in _attribute_as_tuple(node, f"_raw_saved_{name}")):
-            continue
-        read = getattr if _SHOWS_HOOKS else _getattr_without_hooks
-        values = _attribute_as_tuple(node, "saved_tensors" if name == "tensors" else f"_saved_{name}", read)
-        yield from ((name, saved) for saved in values if isinstance(saved, torch.Tensor))
+        raws = _attribute_as_tuple(node, f"_raw_saved_{name}")
+        if not any(getattr(raw, "unpack_hook", None) for raw in raws):
+            read = getattr if _SHOWS_HOOKS else _getattr_without_hooks
+            values = _attribute_as_tuple(node, "saved_tensors" if name == "tensors" else f"_saved_{name}", read)
+            yield from ((name, value, raws) for value in values)
+
+
+def shape_of_result(node: Any, number: int) -> tuple[int, ...] | None:
+    return tuple(node._input_metadata[number].shape) if hasattr(node, "_input_metadata") else None
 
 
 def checkpoint_of(node: Any) -> Any:

@@ -43,6 +43,14 @@ def never_compiled(function: F) -> F:
     return without_dynamo  # type: ignore[return-value]
 
 
+def compiled_only_inline(function: F) -> F:
+    """As a part of a caller's graph, but never as a frame of its own. On old torch, `never_compiled` breaks a graph."""
+    if _skip_code and not _set_strategy:
+        _skip_code(function.__code__)
+        return function
+    return never_compiled(function)
+
+
 def run_while_tracing(function: F) -> F:
     """`torch.compiler.assume_constant_result`, which would import Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""What a training step uses beside its model: optimizers, GradScaler, activation checkpointing and FSDP."""
+"""What a training step uses beside its model: losses, optimizers, GradScaler, checkpointing, DDP and FSDP."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any, Callable, Collection, Iterable
 import torch
 
 from ...frames import variables_of
-from .names import lookup
+from .names import lookup, private
 
 
 def own_pre_hooks(optimizer: Any) -> dict[int, Any]:
@@ -25,6 +25,11 @@ def around_every_step(before: Any, after: Any) -> list[Any]:
     for handle in handles:
         handle.hooks_dict_ref().move_to_end(handle.id, last=False)
     return handles
+
+
+def after_every_step(hook: Any) -> Any:
+    """It returns the hook's handle."""
+    return importlib.import_module("torch.optim.optimizer").register_optimizer_step_post_hook(hook)
 
 
 def steps_underway(optimizer: Any, frames: Iterable[FrameType]) -> int:
@@ -79,3 +84,25 @@ def gathered_parameters(instances_of: Callable[[type], list[Any]]) -> list[tuple
 
 def is_checkpointing(frame: FrameType) -> bool:
     return frame.f_globals.get("__name__") == CHECKPOINT_MODULE
+
+
+# What the losses of `torch.nn.functional` call, with every argument by position.
+CROSS_ENTROPY, NLL_LOSS = "torch._C._nn.cross_entropy_loss", "torch._C._nn.nll_loss_nd"
+private(CROSS_ENTROPY, (2, 4))
+private(NLL_LOSS, (2, 4))
+
+
+def has_never_run(ddp: Any) -> bool:
+    """Whether no forward pass has gone through it. With a reducer in Python, none has to."""
+    return vars(ddp).get("_lazy_init_ran") is False and not vars(ddp).get("_use_python_reducer")
+
+
+def collectives_so_far(ddp: Any) -> int:
+    """In its process group, by anyone. Asking makes none. Some backends do not count, and raise."""
+    return int(ddp.process_group._get_sequence_number_for_group())
+
+
+def reduced_parameters(ddp: Any) -> list[torch.Tensor]:
+    """In the order of DDP's numbers. They are those that needed a gradient when it was made, whatever they need now."""
+    reduced = {id(own) for bucket in ddp.reducer._get_zeros_like_grad_buckets() for own in bucket.parameters()}
+    return [parameter for parameter in ddp._module_parameters if id(parameter) in reduced]

@@ -1,0 +1,123 @@
+"""A loss that "does not require grad and does not have a grad_fn"."""
+
+from __future__ import annotations
+
+import ast
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..introspect import objects, operands, source
+from ..introspect.failed_call import FailedCall
+from ..introspect.model_tree import ModelTree
+from ..introspect.namespace import Namespace
+from ..introspect.source import Place
+from ..messages.text import compose, listing, summary
+from ..runtime import steps
+from ..runtime.internals.autograd import sequence_number
+
+_OFF = ("no_grad", "inference_mode")
+_SWITCHES = (*_OFF, "enable_grad", "set_grad_enabled")
+_NO_CURE = "Setting requires_grad on the loss would end the error, and train nothing."
+_CUTS = (
+    "argmax, comparisons, integer dtypes, detach(), .data, .item(), numpy and torch.tensor() all drop the graph. "
+    "Compute the loss without them."
+)
+
+
+class GradSwitch(NamedTuple):
+    is_off: bool  # for certain
+    place: Place
+
+
+def about(text: str, call: FailedCall) -> str | None:
+    if call.backward_frame is None or not call.programs_places or call.has_gone_on:
+        return None
+    return _of_the_mode(call) or _of_the_source(call.programs_places[0]) or _of_the_variables(Namespace(call.frames))
+
+
+def _of_the_mode(call: FailedCall) -> str | None:
+    """By now the error may have left the block that turned gradients off."""
+    for switch in filter(None, map(_switch_around, call.programs_places)):
+        return _gradients_are_off("here", switch) if switch.is_off else None
+    return None if torch.is_grad_enabled() else _gradients_are_off("here", None)
+
+
+def _switch_around(place: Place) -> GradSwitch | None:
+    """The innermost `with` or decorator that sets the mode."""
+    for statement in reversed(source.enclosing_statements(place)):
+        managers = [item.context_expr for item in getattr(statement, "items", ())]
+        for each in reversed([*getattr(statement, "decorator_list", ()), *managers]):
+            function = getattr(each, "func", each)
+            name = getattr(function, "attr", None) or getattr(function, "id", None)
+            if name in _SWITCHES:
+                given = [*getattr(each, "args", ()), *(keyword.value for keyword in getattr(each, "keywords", ()))]
+                mode = operands.value_of(given[0], place.frame) if given else True
+                return GradSwitch(mode is (name in _OFF), place._replace(line=each.lineno))
+        if isinstance(statement, (ast.FunctionDef, ast.AsyncFunctionDef)):
+            break
+    return None
+
+
+def _gradients_are_off(where: str, switch: GradSwitch | None) -> str:
+    return compose(
+        f"gradients are off {where}.",
+        [("off by", switch.place.site.with_source())] if switch else None,
+        "To train, run the forward pass and the loss with gradients on. To evaluate, leave out backward().",
+        _NO_CURE,
+    )
+
+
+def _of_the_source(place: Place) -> str | None:
+    """Go back through the assignments that led to the loss, to one that had a graph to go on from."""
+    wanted = _names_in(source.running_at(place).expressions)
+    for earlier, assignment in source.assignments_before(place):
+        targets = _names_in(assignment.targets if isinstance(assignment, ast.Assign) else [assignment.target])
+        if not targets & wanted or any(_has_a_graph(place, name) for name in targets & wanted):
+            continue
+        used = _names_in([assignment.value])
+        with_graphs = sorted(name for name in used if _has_a_graph(place, name))
+        switch = _switch_around(earlier)
+        if switch is not None and switch.is_off and (with_graphs or _calls_a_trainable_module(place, assignment)):
+            return _gradients_are_off(f"at {earlier.site.with_source()}", switch)
+        if with_graphs:
+            headline = f"`{with_graphs[0]}` still has a graph, but what this line makes of it has none."
+            return compose(headline, [("line", earlier.site.with_source())], _CUTS, _NO_CURE)
+        wanted = (wanted if isinstance(assignment, ast.AugAssign) else wanted - targets) | used
+    return None
+
+
+def _names_in(nodes: list[Any]) -> set[str]:
+    return {node.id for part in nodes for node in ast.walk(part) if isinstance(node, ast.Name)}
+
+
+def _has_a_graph(place: Place, name: str) -> bool:
+    value = objects.named(place.frame, name)
+    return objects.is_a(value, Tensor) and value.grad_fn is not None
+
+
+def _calls_a_trainable_module(place: Place, assignment: Any) -> bool:
+    functions = (node.func for node in ast.walk(assignment.value) if isinstance(node, ast.Call))
+    called = (operands.value_of(function, place.frame) for function in functions)
+    tree = ModelTree(value for value in called if objects.is_a(value, torch.nn.Module))
+    return any(own.requires_grad for _, _, own in tree.parameters())
+
+
+def _of_the_variables(names: Namespace) -> str | None:
+    first = max(map(steps.next_node_after, steps.optimizers()), default=0)
+    made = [(sequence_number(tensor.grad_fn), name, tensor) for name, tensor in names.tensors if tensor.grad_fn]
+    if recent := [each for each in made if each[0] >= first]:
+        _, name, tensor = max(recent, key=lambda each: each[0])
+        headline = f"the last variable that still has a graph is `{name}`, {summary(tensor)}."
+        return compose(headline, f"If the loss is made from it, the graph is lost on the way: {_CUTS}", _NO_CURE)
+    parameters = list(names.tree.parameters())
+    if not parameters or any(own.requires_grad for _, _, own in parameters):
+        return None
+    models = list(dict.fromkeys(member.path[0] for member, _, _ in parameters))
+    return compose(
+        f"every parameter of {listing(models[:3], total=len(models))} is frozen.",
+        "Before the forward pass, call requires_grad_(True) on the layers to train, or on the input if its gradient "
+        "is what you want.",
+        _NO_CURE,
+    )

@@ -1,0 +1,69 @@
+"""`load_state_dict(strict=False)` that has loaded nothing, though the weights are there."""
+
+from __future__ import annotations
+
+import collections
+import re
+from typing import Any, Collection
+
+from torch.nn import Module
+
+from ..introspect import source
+from ..introspect.objects import items_of, literal
+from ..introspect.source import Place
+from ..messages.text import listing
+from ..runtime import stack
+from .looking import Look
+
+_MOST_READINGS = 3
+
+
+def check(look: Look, module: Module, checkpoint: Any, result: Any) -> None:
+    items = {key: value for key, value in items_of(checkpoint) or () if type(key) is str}
+    wanted = set(result.missing_keys)
+    if not items or not set(result.unexpected_keys).issuperset(items):
+        return
+    if (cure := _cure_for_nesting(items, wanted) or _cure_for_a_prefix(set(items), wanted)) and not _tries_again():
+        look.warn(
+            f"load_state_dict(strict=False) has loaded nothing into {type(module).__name__}.",
+            cure,
+            facts=[("given", literal(next(iter(items)))), ("wanted", literal(result.missing_keys[0]))],
+        )
+
+
+def _cure_for_nesting(items: dict[str, Any], wanted: set[str]) -> str | None:
+    inner = {key: {name for name, _ in items_of(value) or () if type(name) is str} for key, value in items.items()}
+    holders = [f"checkpoint[{literal(key)}]" for key, names in inner.items() if 2 * len(wanted & names) > len(wanted)]
+    return f"The weights are one level down. Pass {listing(holders, 'or')}." if holders else None
+
+
+def _cure_for_a_prefix(given: set[str], wanted: set[str]) -> str | None:
+    if extra := _prefixes(given, wanted):
+        return (
+            f"The keys match without the prefix {listing(extra, 'or')}. Take it off first: "
+            f"torch.nn.modules.utils.consume_prefix_in_state_dict_if_present(checkpoint, {extra[0]})"
+        )
+    if lacking := _prefixes(wanted, given):
+        return (
+            f"The keys match with the prefix {listing(lacking, 'or')}. Put it on first: "
+            f"checkpoint = {{{lacking[0]} + key: value for key, value in checkpoint.items()}}"
+        )
+    return None
+
+
+def _prefixes(long_keys: Collection[str], short_keys: set[str]) -> list[str]:
+    """The best, as literals, if they account for most of the short keys. Many that do equally well tell nothing."""
+    splits = ((key[: dot.end()], key[dot.end() :]) for key in long_keys for dot in re.finditer(r"\.", key))
+    matches = collections.Counter(prefix for prefix, rest in splits if rest in short_keys)
+    most = max(matches.values(), default=0)
+    best = sorted(literal(prefix) for prefix, count in matches.items() if count == most)
+    return best if 2 * most > len(short_keys) and len(best) <= _MOST_READINGS else []
+
+
+def _tries_again() -> bool:
+    """Whether the caller tests the result, and loads in a loop or a second time."""
+    frames = (frame for frame in stack.frames() if not stack.is_plumbing(frame.f_code.co_filename))
+    caller = next(frames, None)
+    text, is_a_loop = ("", False) if caller is None else source.of_the_loop_or_function(Place.of(caller))
+    tests_it = re.search(r"(?m)^\s*(if|elif|while)\b.*(missing|unexpected)", text)
+    return bool(tests_it) and (is_a_loop or text.count("load_state_dict") > 1)
