@@ -2,6 +2,7 @@
 
 import functools
 import traceback
+import weakref
 
 import pytest
 import torch
@@ -160,7 +161,7 @@ class Stateful(nn.Module):
         return self.hidden.sum()
 
 
-@scene("`Stateful.hidden`")
+@scene("model.hidden = model.hidden.detach()")
 def a_state_in_an_attribute(mended):
     model = Stateful()
     sgd = optim.SGD(model.parameters(), 0.1)
@@ -210,7 +211,7 @@ def backward_with_gradients_off(mended):
         model(torch.randn(8, 4)).mean().backward()
 
 
-@scene("gradients are off at", "out = model(", unsaid=["frozen"])
+@scene("Gradients are off there", "out = model(", unsaid=["frozen"])
 def a_forward_pass_with_gradients_off(mended):
     model = mlp()
     with torch.set_grad_enabled(mended):
@@ -219,7 +220,7 @@ def a_forward_pass_with_gradients_off(mended):
     loss.backward()
 
 
-@scene("`logits` still has a graph", "guess = ", unsaid=["frozen", "are off"])
+@scene("`logits` still has a graph", "guess = ", "A target or a teacher", unsaid=["frozen"])
 def an_argmax_before_the_loss(mended):
     teacher, model = mlp(4, 3).requires_grad_(False), mlp(4, 3)
     with torch.no_grad():
@@ -237,6 +238,54 @@ def a_cut_within_the_line(mended):
     (out.mean() if mended else torch.tensor(out.mean().item())).backward()
 
 
+@scene("out = student(x)\n    There, every parameter of Sequential is frozen", "leave that as it is")
+def a_frozen_student(mended):
+    student, teacher, x = mlp().requires_grad_(mended), mlp(), torch.randn(8, 4)
+    out = student(x)
+    with torch.no_grad():
+        wanted = teacher(x)
+    loss = functional.mse_loss(out, wanted)
+    loss.backward()
+
+
+@scene("the last variable that still has a graph is `out`", unsaid=["out.mean()"])
+def a_branch_that_was_not_taken(mended):
+    out = mlp()(torch.randn(8, 4))
+    if not mended:  # noqa: SIM108
+        loss = torch.tensor(0.0)
+    else:
+        loss = out.mean()
+    loss.backward()
+
+
+@scene("with another, whose backward", "`fake.detach()`", unsaid=["no cure", "anew", "`average`"])
+def a_fake_whose_first_loss_is_gone(mended):
+    forger, critic = mlp(4, 4), mlp()
+    forger_adam, critic_adam = optim.Adam(forger.parameters()), optim.Adam(critic.parameters())
+    fake = forger(torch.randn(8, 4))
+    update(critic_adam, critic(fake.detach() if mended else fake).mean())
+    update(forger_adam, -critic(fake).mean())
+
+
+def an_update_by_hand(mended):
+    model = mlp()
+    loss = model(torch.randn(8, 4)).mean()
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight -= 0.1
+    loss.backward()
+
+
+def test_locate_keeps_no_variable_alive():
+    with torchguard.guard(locate=True):
+        count, big = 0, torch.ones(3)
+        reference = weakref.ref(big)
+        count += 1
+        assert reference() is not None
+        del big
+        assert reference() is None
+
+
 @pytest.mark.parametrize("name", SCENES)
 def test_the_note_is_true_and_its_advice_works(name):
     program, said, unsaid = SCENES[name]
@@ -249,9 +298,10 @@ def test_the_note_is_true_and_its_advice_works(name):
 @pytest.mark.parametrize(
     "program, saved, written",
     [
-        *[(adding_to_a_relu, "out = torch.relu(self.layer(x))", "out += x")] * SHOWS_THE_TENSOR,
+        (adding_to_a_relu, "out = torch.relu(self.layer(x))", "out += x"),
         (clipping_the_weights_before_backward, "loss = model(torch.randn", "model[2].weight.clamp_("),
         (a_step_before_the_second_backward_pass, "score = critic(fake)", "optimizer.step()"),
+        (an_update_by_hand, "loss = model(", "weight -= 0.1"),
         (masking_a_softmax, ".softmax(1)", "weights[:, 0] = 0"),
     ],
 )

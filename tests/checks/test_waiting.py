@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import torchguard
 
-from ..support import REFUSED_LAUNCH, before, empty, raises_plainly, refusal, settle, since
+from ..support import REFUSED_LAUNCH, RELEASE, before, empty, raises_plainly, refusal, settle, since
 
 pytestmark = pytest.mark.cuda
 
@@ -137,7 +137,8 @@ def test_a_check_with_no_memory_lets_the_call_run(stand_in):
     ballast = empty(79 * 2**30 - 2**31, dtype=torch.uint8)
     with torchguard.guard() as report:
         F.nll_loss(scores, target)
-    assert ["could not run" in reason or "no memory" in reason for reason in report.unchecked] == [True, True]
+    checks = 2 if RELEASE >= (2, 4) else 1  # of the labels, and of the sum
+    assert ["could not run" in reason or "no memory" in reason for reason in report.unchecked] == [True] * checks
     del ballast
 
 

@@ -44,6 +44,7 @@ def test_every_hooked_op_exists():
         name for name in rules.by_op(rules.RULES) if "::" not in name and internals.dispatch.find_op(name) is None
     }
     too_new = {"_grouped_mm", "_scaled_grouped_mm", "_scaled_dot_product_cudnn_attention_backward"}
+    too_new.add("_fused_adagrad_.tensor_lr")
     assert missing <= {"cholesky", "cholesky.out", *(too_new if RELEASE < (2, 9) else ())}
 
 

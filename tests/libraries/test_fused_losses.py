@@ -188,7 +188,12 @@ def test_a_function_that_was_imported_earlier_can_still_be_pickled():
 def test_trls_kernel_for_logits(interpreted):
     select, logits = logprob_entropy.selective_log_softmax_and_entropy, torch.zeros(2, 3, 10)
     labels = torch.tensor([[0, 1, -100], [2, 10, 3]])
-    passes(select, logits, labels, row_mask=(labels >= 0) & (labels < 10))
+    passes(
+        lambda *args, **options: torch.stack(select(*args, **options)),
+        logits,
+        labels,
+        row_mask=(labels >= 0) & (labels < 10),
+    )
     error = refusal(select, logits, labels, row_mask=labels >= 0)
     assert str(error).startswith("selective_log_softmax: index[1, 1] is 10, but the logits have 10 classes")
     assert "float32[2, 3, 10]" in str(error)

@@ -27,11 +27,12 @@ def train(through_ddp, averages=False, with_spare=True, freezes=False):
         optimizer.zero_grad()
         (ddp if through_ddp else ddp.module)(torch.randn(3, 4), with_spare).sum().backward()
         for weight in ddp.module.used.parameters() if averages else ():
-            dist.all_reduce(weight.grad)
+            dist.all_reduce(weight.grad, group=OTHER_GROUP)
         optimizer.step()
 
 
 dist.init_process_group("gloo")
+OTHER_GROUP = dist.new_group()
 RUNS = {
     "right": {"through_ddp": True},
     "by hand": {"through_ddp": False, "averages": True},

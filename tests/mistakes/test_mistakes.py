@@ -217,7 +217,7 @@ def test_the_weights_are_looked_at_ever_more_rarely_but_every_thousand_steps(mon
     weight, looks, norm = torch.ones(3, requires_grad=True), [], torch._foreach_norm
     optim.SGD([weight], 0.1)  # after which the base class runs the hooks too
     optimizer, weight.grad = Subclass([weight], 0.1), torch.zeros(3)
-    monkeypatch.setattr(torch, "_foreach_norm", lambda tensors: looks.append(step) or norm(tensors))
+    monkeypatch.setattr(torch, "_foreach_norm", lambda tensors, **_: looks.append(step) or norm(tensors))
     with torchguard.guard(skip=["uncleared_gradients"]):
         for step in range(1, 3100):  # noqa: B007
             optimizer.step()
@@ -226,7 +226,7 @@ def test_the_weights_are_looked_at_ever_more_rarely_but_every_thousand_steps(mon
 
 def test_optimizers_that_last_one_step_are_soon_left_alone(monkeypatch):
     model, calls, norm = mlp("cpu"), collections.Counter(), torch._foreach_norm
-    monkeypatch.setattr(torch, "_foreach_norm", lambda tensors: calls.update([round // 50]) or norm(tensors))
+    monkeypatch.setattr(torch, "_foreach_norm", lambda tensors, **_: calls.update([round // 50]) or norm(tensors))
     with torchguard.guard():
         for round in range(100):  # noqa: B007
             train(model, functional.cross_entropy, steps=1)

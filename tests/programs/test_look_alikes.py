@@ -1,6 +1,8 @@
 """Correct training loops that resemble the silent mistakes. `tests/mistakes` has the controls."""
 
 import copy
+import functools
+import pickle
 
 import torch
 from torch import nn, optim
@@ -28,6 +30,7 @@ LOSSES = {
     "focal": lambda out, y: functional.nll_loss((1 - out.softmax(1)) ** 2 * out.log_softmax(1), y),
     "picking_probabilities": lambda out, y: -(-functional.nll_loss(out.softmax(1), y, reduction="none")).log().mean(),
     "a_softmax_by_hand": lambda out, y: functional.nll_loss(out, y) + out.logsumexp(1).mean(),
+    "the_same_with_a_view": lambda out, y: functional.nll_loss(out.view(-1, 3), y) + out.logsumexp(1).mean(),
     "a_prior": lambda out, y: functional.nll_loss(out.log_softmax(1) + 5, y),
     "a_metric": lambda out, y: functional.cross_entropy(out, y) + functional.nll_loss(out.exp(), y).detach(),
     "targets_masked_later": lambda out, y: (with_logits(out, y * 255, reduction="none") * (y == 0)).mean(),
@@ -149,6 +152,9 @@ def test_a_partial_checkpoint_and_a_second_try(run):
     model.load_state_dict({"other": saved["0.weight"]}, strict=False)
     if model.load_state_dict({f"module.{key}": value for key, value in saved.items()}, strict=False).missing_keys:
         model.load_state_dict(saved)
+    lacking, _ = model.load_state_dict({f"net.{key}": value for key, value in saved.items()}, strict=False)
+    if lacking:
+        model.load_state_dict(saved)
     return model
 
 
@@ -183,3 +189,61 @@ def test_a_weight_that_is_infinite_on_purpose(run):
     functional.cross_entropy(model(run.randn(6, 4)), run.ids(2, 6)).backward()
     optimizer.step()
     return model
+
+
+@correct_program(devices=CPU)
+def test_a_model_that_keeps_load_state_dict(run):
+    model = mlp(run)
+    kept = model, functools.partial(model.load_state_dict, strict=False), nn.Module.load_state_dict
+    for twin, restore, unbound in (copy.deepcopy(kept), pickle.loads(pickle.dumps(kept))):
+        restore(mlp(run).state_dict())
+        run.record((twin, model))
+        unbound(twin, model.state_dict())
+        run.record(twin)
+
+
+class WithMasterWeights(optim.Optimizer):
+    def __init__(self, weights):
+        self.weights = list(weights)
+        super().__init__([weight.detach().float() for weight in self.weights], {})
+
+    def step(self):
+        for master, weight in zip(self.param_groups[0]["params"], self.weights):
+            weight.data.copy_(master.sub_(1e-3 * weight.grad))
+            weight.grad = None
+
+
+class Accumulating(optim.SGD):
+    calls = 0
+
+    def step(self):
+        self.calls += 1
+        if self.calls % 4 == 0:
+            super().step()
+            self.zero_grad()
+
+
+@correct_program(since=(2, 4), devices=CPU, cases={"masters": WithMasterWeights, "accumulating": Accumulating})
+def test_an_optimizer_that_clears_for_itself(run, kind):
+    model = mlp(run).half()
+    optimizer = kind(model.parameters())
+    for _ in range(STEPS):
+        model(run.randn(6, 4).half()).square().mean().backward()
+        with torch.autocast("cpu"):
+            optimizer.step()
+    return model
+
+
+@correct_program(since=(2, 4), devices=CPU)
+def test_heads_of_which_the_first_have_one_class(run):
+    heads, x = [mlp(run, width) for width in (1, 1, 1, 5)], run.randn(6, 4)
+    for _ in range(2):
+        sum(functional.cross_entropy(head(x), run.ids(1, 6)) for head in heads).backward()
+    return heads
+
+
+@correct_program(since=(2, 4), devices=CPU)
+def test_a_saliency_map(run):
+    x = run.leaf(6, 4)
+    functional.nll_loss(mlp(run).requires_grad_(False)(x), run.ids(3, 6)).backward()
+    return x

@@ -1,6 +1,7 @@
 """The rows for the CPU, with real values: plain torch is wrong exactly where the guard acts, and the guard is right."""
 
 import itertools
+import math
 
 import pytest
 import torch
@@ -139,7 +140,7 @@ def test_bfloat16_losses(count, gaps, is_wrong):
 
 def test_in_inference_mode_too():
     logits, labels = torch.zeros(70000, 2).half(), torch.zeros(70000).long()
-    with torch.inference_mode():
+    with math.inference_mode():
         assert was_wrong(lambda: [F.cross_entropy(logits, labels)], [torch.tensor(2.0).double().log()])
 
 
@@ -187,7 +188,7 @@ def test_autocast_widens_the_loss_itself(gpu_values):
 
 def test_a_loss_that_is_truly_infinite_or_has_a_bad_label_is_not_mended():
     logits, labels = torch.zeros(70000, 2).half(), torch.zeros(70000).long()
-    logits[5, 0] = -torch.inf
+    logits[5, 0] = -math.inf
     with torchguard.guard(strict=True):
         assert not F.cross_entropy(logits, labels).isfinite()
     labels[9] = 2
@@ -226,12 +227,52 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW, torch.optim.Adagrad, torch.optim.SGD])
 def test_fused_optimizers(kind, case, dtype, tolerance):
+    if (kind, case) == (torch.optim.Adagrad, "converted later"):
+        pytest.skip("it looks just like the model of the next test")
     skips_halves = kind is torch.optim.SGD and dtype == torch.bfloat16 and RELEASE < (2, 14)
     expected = trained(kind, torch.float64, case, False)
     assert was_wrong(lambda: trained(kind, dtype, case, True), expected, tolerance) == (CASES[case] or skips_halves)
 
 
-@pytest.mark.parametrize("scale, is_skipped", [(8.0, False), (torch.inf, True)])
+def test_adagrad_that_was_made_before_the_model_was_converted_is_right():
+    def run(dtype, is_fused):
+        torch.manual_seed(0)
+        weight = nn.Parameter(torch.ones(4, 6, 3, 3, dtype=dtype))
+        optimizer = torch.optim.Adagrad([weight], 0.5, fused=is_fused)
+        weight.data = weight.data.contiguous(memory_format=LAST)
+        for gradient in torch.randn(3, 4, 6, 3, 3):
+            weight.grad = gradient.to(dtype, memory_format=LAST)
+            optimizer.step()
+        return [weight.detach()]
+
+    assert not was_wrong(lambda: run(torch.float32, True), run(torch.float64, False))
+
+
+def test_a_soft_loss_that_rounds_to_0_is_left_alone():
+    with torchguard.guard(strict=True):
+        assert F.cross_entropy(6 * torch.eye(2).bfloat16(), torch.eye(2).bfloat16()) == 0
+
+
+def test_a_wrong_divisor_is_found_when_hooks_hide_it():
+    labels = torch.arange(1024) % 3
+    labels[::2] = -100
+
+    def gradient(dtype):
+        logits = (F.one_hot(labels.clamp(min=0), 3) * 0.2).bfloat16().to(dtype).requires_grad_()
+        with torch.autograd.graph.save_on_cpu():
+            loss = F.cross_entropy(logits, labels, torch.ones(3, dtype=dtype))
+        return torch.autograd.grad(loss, logits)
+
+    assert was_wrong(lambda: gradient(torch.bfloat16), gradient(torch.float64), 0.05)
+
+
+def test_lstsq_with_a_large_cutoff():
+    A = torch.stack([torch.eye(3), torch.diag(torch.tensor([0.0, 1, 1]))])
+    with torchguard.guard():
+        assert torch.linalg.lstsq(A, torch.ones(2, 3, 1), rcond=0.01).rank.tolist() == [3, 2]
+
+
+@pytest.mark.parametrize("scale, is_skipped", [(8.0, False), (math.inf, True)])
 def test_a_scaler_still_unscales_or_skips(scale, is_skipped):
     weight = nn.Parameter(torch.zeros(2, 3, 2, 2).contiguous(memory_format=LAST))
     optimizer, gradient = torch.optim.SGD([weight], 1.0, fused=True), torch.randn(2, 3, 2, 2)

@@ -29,7 +29,12 @@ def about(text: str, call: FailedCall) -> str | None:
     for optimizer, edges in crossed:
         if trains_any_behind(optimizer, edges):
             return _of_an_earlier_step(graph, optimizer, edges)
-    return _of_two_losses(graph) or (_of_an_earlier_step(graph, *crossed[0]) if crossed else _of_a_likely_state(graph))
+    if (two_losses := _of_two_losses(graph)) or not crossed:
+        return two_losses or _of_a_likely_state(graph)
+    optimizer, edges = crossed[0]
+    if any(trains_any_behind(other, edges) for other in graph.names.optimizers):  # and has yet to step, as in a GAN
+        return _advice_for_two(graph, None, edges)
+    return _of_an_earlier_step(graph, optimizer, edges)
 
 
 def _is_freed(node: Any) -> bool:
@@ -42,34 +47,39 @@ def _with_a_freed_part(edges: list[Edge]) -> list[Edge]:
 
 def _of_an_earlier_step(graph: FailedGraph, optimizer: Optimizer, edges: list[Edge]) -> str:
     holders, state = graph.holders_of(edges), graph.successors_of(edges)
+    is_stepped = trains_any_behind(optimizer, edges)
     again = "If what made it is to be trained, compute it anew in each step. If it is a constant or a state, detach it."
     return compose(
         f"a part of this graph is from before the last step of {graph.names.label_of(optimizer)}, and has been freed.",
         graph.layer_near(edges[0][0]),
         [("held in", in_code(holders))] if holders else None,
         advice_for_a_state(state) if state and not holders else again,
-        "retain_graph=True is no cure, since each step would then go back into an earlier one.",
+        "retain_graph=True is no cure: each step would then go back into an earlier one." if is_stepped else None,
     )
 
 
 def _of_two_losses(graph: FailedGraph) -> str | None:
     own = set(graph.nodes)
     losses = [(name, each.grad_fn) for name, each in graph.variables if each.numel() == 1 and each.grad_fn not in own]
+    unproven = None
     for name, loss in sorted(losses, key=lambda each: -sequence_number(each[1]))[:_MOST_TRIED]:
         apart = list(nodes_from([loss], follows=lambda _, edge: edge[0] not in own))
         shared = _with_a_freed_part([edge for node in apart for edge in next_edges(node) if edge[0] in own])
         # A metric shares the graph too, but no backward pass has been through it.
-        if shared and not any(map(internals.autograd.stored_values, apart)):
+        if shared and any(map(_is_freed, apart)):
             return _advice_for_two(graph, name, shared)
-    return None
+        if shared and not any(map(internals.autograd.stored_values, apart)):
+            unproven = shared
+    return None if unproven is None else _advice_for_two(graph, None, unproven)
 
 
-def _advice_for_two(graph: FailedGraph, other: str, shared: list[Edge]) -> str:
+def _advice_for_two(graph: FailedGraph, other: str | None, shared: list[Edge]) -> str:
     holders = graph.holders_of(shared)
     stepped = [each for each in stepped_since(shared[0][0]) if trains_any_behind(each, shared)]
     too_early = f", and step {graph.names.label_of(stepped[0])} only after both" if stepped else ""
     return compose(
-        f"this loss shares a part of its graph with `{other}`, and an earlier backward pass has freed that part.",
+        f"this loss shares a part of its graph with {f'`{other}`' if other else 'another'}, whose backward pass has "
+        "freed that part.",
         graph.layer_near(shared[0][0]),
         [("held in", in_code(holders))] if holders else None,
         "If both are to train that part, call backward() once on their sum, or give the first call "

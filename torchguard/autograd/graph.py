@@ -25,7 +25,8 @@ _MOST_EDGES = 16
 
 class FailedGraph:
     def __init__(self, call: FailedCall) -> None:
-        self.names = Namespace(call.unchanged_frames)
+        self.frames = call.unchanged_frames
+        self.names = Namespace(self.frames)
         made = (node for node in nodes_from(root.grad_fn for root in call.roots_of_backward()) if not is_a_leaf(node))
         self.nodes = sorted(made, key=sequence_number, reverse=True)  # as the engine takes them
         with_graphs = ((name, tensor) for name, tensor in self.names.tensors if tensor.grad_fn is not None)

@@ -7,13 +7,15 @@ import re
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer  # type: ignore[attr-defined,unused-ignore]
 
 from ..introspect.failed_call import FailedCall
 from ..introspect.graphs import leaves_from, op_of
 from ..introspect.history import history, key_of_memory
 from ..introspect.model_tree import trained_by
-from ..introspect.objects import attributes_of, is_a
+from ..introspect.objects import attributes_of, is_a, items_of
 from ..messages.text import Fact, compose
 from ..runtime import internals
 from ..runtime.internals.autograd import next_nodes, sequence_number
@@ -86,9 +88,10 @@ def _weight_by_position(stale: Stale) -> Tensor | None:
 def _of_a_weight(graph: FailedGraph, stale: Stale, weight: Tensor) -> str:
     names = graph.names
     name = names.weights.get(id(weight)) or names.variable_of(weight)
-    what, lines = f"that tensor is {f'`{name}`' if name else 'a weight'}", _lines(stale, weight, None)
+    what, lines = f"that tensor is {f'`{name}`' if name else 'a weight'}", _lines(graph, stale, weight, None)
     trainers = [each for each in names.optimizers if any(own is weight for own in trained_by(each))]
-    stepped = next((each for each in stepped_since(stale.saver) if id(each) in map(id, trainers)), None)
+    movers = [id(each) for each in trainers if _has_ever_moved(each, weight)]
+    stepped = next((each for each in stepped_since(stale.saver) if id(each) in movers), None)
     if stepped is None:
         facts = [("trainer", names.label_of(each)) for each in trainers[:1]]
         headline = f"{what}, which has been written to since the forward pass."
@@ -102,6 +105,12 @@ def _of_a_weight(graph: FailedGraph, stale: Stale, weight: Tensor) -> str:
         "can instead step only after this backward pass."
     )
     return compose(headline, lines, advice)
+
+
+def _has_ever_moved(optimizer: Optimizer, weight: Tensor) -> bool:
+    """A step passes over a weight that has no gradient. Only an optimizer that keeps a state shows that."""
+    stateful = [key for key, state in items_of(attributes_of(optimizer).get("state")) or () if state]
+    return not stateful or any(key is weight for key in stateful)
 
 
 def _cure_for_a_write(graph: FailedGraph, weight: Tensor) -> str:
@@ -122,19 +131,23 @@ def _of_another_tensor(graph: FailedGraph, stale: Stale) -> str:
     key = key_of_memory(stale.tensor)
     holders = [(name, own) for name, own in graph.names.tensors if key and key_of_memory(own) == key]
     users = [node for node in graph.nodes if stale.is_its_output and stale.saver in next_nodes(node)]
+    suspects = [node for node in users if next_nodes(node)[0] is stale.saver]
     writer = _writer_of(graph, stale, [own for _, own in holders])
-    writer = writer or next((node for node in users if op_of(node) == "copy_slices"), None)
+    writer = writer or next(filter(_is_known_to_write, suspects), None)
     if writer is not None:
         advice = _cure_for(op_of(writer))
-    elif len(users) == 1 and op_of(users[0]) in _SIGNS:
-        advice = f"It goes only into {op_of(users[0])}, so look for {_in_words(users[0])}. {_cure_for(op_of(users[0]))}"
+    elif len(users) == len(suspects) == 1 and op_of(users[0]) in _SIGNS:
+        advice = (
+            f"The graph shows it going only into {op_of(users[0])}, which may be {_in_words(users[0])}. "
+            f"{_cure_for(op_of(users[0]))} Otherwise look for a write through detach() or under no_grad()."
+        )
     else:
         advice = "Write to it only after the backward pass, or write into a clone() of it."
     return compose(
         f"that tensor is {role} {op}" + (f", overwritten by {_in_words(writer)}." if writer else "."),
         graph.layer_near(stale.saver),
         [("held in", f"`{name}`") for name, _ in holders[:1]],
-        _lines(stale, stale.tensor, writer),
+        _lines(graph, stale, stale.tensor, writer),
         advice,
     )
 
@@ -155,13 +168,21 @@ def _writer_of(graph: FailedGraph, stale: Stale, holders: list[Tensor]) -> Any:
     return None
 
 
+def _is_known_to_write(node: Any) -> bool:
+    """To its first input. Under `locate`, its line may show that."""
+    op, site = op_of(node), history.line_that_made(node)
+    forms = [f".{op}_(", *([f" {_SIGNS[op]}= "] if op in _SIGNS else [])]
+    line = "" if site is None else site.source()
+    return op == "copy_slices" or any(form in line and line.count(form.strip(" =_(")) == 1 for form in forms)
+
+
 def _in_words(writer: Any) -> str:
     op = op_of(writer)
     return "a write to it or to a part of it" if op in _ASSIGNMENTS else f"an in-place {op}"
 
 
 def _cure_for(op: str) -> str:
-    if op in _ASSIGNMENTS:
+    if op in _ASSIGNMENTS or not (hasattr(Tensor, op) or hasattr(functional, op)):
         return "Write into a clone() of it."
     if op not in _SIGNS:
         return f"Use the form of {op} that makes a new tensor: without the trailing underscore, or with inplace=False."
@@ -169,10 +190,10 @@ def _cure_for(op: str) -> str:
     return f"Write `x = x {_SIGNS[op]} y` in place of `x {_SIGNS[op]}= y` or `x.{op}_(y)`{dropout}."
 
 
-def _lines(stale: Stale, tensor: Tensor | None, writer: Any) -> list[Fact]:
+def _lines(graph: FailedGraph, stale: Stale, tensor: Tensor | None, writer: Any) -> list[Fact]:
     """Only `locate` knows them."""
     wrote = None if writer is None else history.line_that_made(writer)
     if wrote is None and tensor is not None:
-        wrote = history.line_that_wrote(tensor, stale.saver, stale.version)
+        wrote = history.line_that_wrote(tensor, stale.saver, graph.frames)
     sites = ("saved", history.line_that_made(stale.saver)), ("written", wrote)
     return [(label, site.with_source()) for label, site in sites if site is not None]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ast
-from typing import Any, NamedTuple
+import itertools
+from typing import Any, Iterator, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,14 +17,14 @@ from ..introspect.source import Place
 from ..messages.text import compose, listing, summary
 from ..runtime import steps
 from ..runtime.internals.autograd import sequence_number
+from ..runtime.stack import Site
 
 _OFF = ("no_grad", "inference_mode")
 _SWITCHES = (*_OFF, "enable_grad", "set_grad_enabled")
 _NO_CURE = "Setting requires_grad on the loss would end the error, and train nothing."
-_CUTS = (
-    "argmax, comparisons, integer dtypes, detach(), .data, .item(), numpy and torch.tensor() all drop the graph. "
-    "Compute the loss without them."
-)
+_CUTS = "argmax, comparisons, integer dtypes, detach(), .data, .item(), numpy and torch.tensor() all drop the graph."
+_THAW = "Call requires_grad_(True) on the layers to train, or on the input if its gradient is what you want."
+_MOST_ENDS = 4
 
 
 class GradSwitch(NamedTuple):
@@ -40,8 +41,8 @@ def about(text: str, call: FailedCall) -> str | None:
 def _of_the_mode(call: FailedCall) -> str | None:
     """By now the error may have left the block that turned gradients off."""
     for switch in filter(None, map(_switch_around, call.programs_places)):
-        return _gradients_are_off("here", switch) if switch.is_off else None
-    return None if torch.is_grad_enabled() else _gradients_are_off("here", None)
+        return _gradients_are_off(switch) if switch.is_off else None
+    return None if torch.is_grad_enabled() else _gradients_are_off(None)
 
 
 def _switch_around(place: Place) -> GradSwitch | None:
@@ -60,9 +61,9 @@ def _switch_around(place: Place) -> GradSwitch | None:
     return None
 
 
-def _gradients_are_off(where: str, switch: GradSwitch | None) -> str:
+def _gradients_are_off(switch: GradSwitch | None) -> str:
     return compose(
-        f"gradients are off {where}.",
+        "gradients are off here.",
         [("off by", switch.place.site.with_source())] if switch else None,
         "To train, run the forward pass and the loss with gradients on. To evaluate, leave out backward().",
         _NO_CURE,
@@ -70,21 +71,50 @@ def _gradients_are_off(where: str, switch: GradSwitch | None) -> str:
 
 
 def _of_the_source(place: Place) -> str | None:
-    """Go back through the assignments that led to the loss, to one that had a graph to go on from."""
-    wanted = _names_in(source.running_at(place).expressions)
+    """The guard cannot tell the prediction from the target, so it names every end of a graph that leads to the loss."""
+    ends = list(itertools.islice(_ends_before(place), _MOST_ENDS))
+    if not ends:
+        return None
+    return compose(
+        "the loss has no graph. These lines lead to it:"
+        if ends[1:]
+        else "the loss has no graph. This line leads to it:",
+        *(line for site, reason in ends for line in (site.with_source(), f"  {reason}")),
+        "The prediction has to keep its graph. A target or a teacher is right to have none, so leave that as it is.",
+        _NO_CURE,
+    )
+
+
+def _ends_before(place: Place) -> Iterator[tuple[Site, str]]:
+    """Go back through the assignments that led to the loss."""
+    wanted, around = _names_in(source.running_at(place).expressions), source.enclosing_statements(place)
     for earlier, assignment in source.assignments_before(place):
         targets = _names_in(assignment.targets if isinstance(assignment, ast.Assign) else [assignment.target])
         if not targets & wanted or any(_has_a_graph(place, name) for name in targets & wanted):
             continue
-        used = _names_in([assignment.value])
-        with_graphs = sorted(name for name in used if _has_a_graph(place, name))
-        switch = _switch_around(earlier)
-        if switch is not None and switch.is_off and (with_graphs or _calls_a_trainable_module(place, assignment)):
-            return _gradients_are_off(f"at {earlier.site.with_source()}", switch)
-        if with_graphs:
-            headline = f"`{with_graphs[0]}` still has a graph, but what this line makes of it has none."
-            return compose(headline, [("line", earlier.site.with_source())], _CUTS, _NO_CURE)
-        wanted = (wanted if isinstance(assignment, ast.AugAssign) else wanted - targets) | used
+        if not isinstance(assignment, ast.AugAssign):
+            wanted -= targets
+        blocks = [each for each in source.enclosing_statements(earlier)[:-1] if each not in around]
+        if not all(isinstance(block, ast.With) for block in blocks):  # it may not have run
+            wanted -= targets
+            continue
+        if reason := _why_it_has_no_graph(earlier, assignment):
+            yield earlier.site, reason
+        wanted |= _names_in([assignment.value])
+
+
+def _why_it_has_no_graph(place: Place, assignment: Any) -> str | None:
+    with_graphs = sorted(name for name in _names_in([assignment.value]) if _has_a_graph(place, name))
+    functions = (node.func for node in ast.walk(assignment.value) if isinstance(node, ast.Call))
+    called = (operands.value_of(function, place.frame) for function in functions)
+    parameters = list(ModelTree(value for value in called if objects.is_a(value, torch.nn.Module)).parameters())
+    switch = _switch_around(place)
+    if switch is not None and switch.is_off:
+        return f"Gradients are off there, by {switch.place.site.with_source()}" if with_graphs or parameters else None
+    if with_graphs:
+        return f"`{with_graphs[0]}` still has a graph, but the result has none. {_CUTS}"
+    if parameters and not any(own.requires_grad for _, _, own in parameters):
+        return f"There, every parameter of {parameters[0][0].path[0]} is frozen. {_THAW}"
     return None
 
 
@@ -97,27 +127,15 @@ def _has_a_graph(place: Place, name: str) -> bool:
     return objects.is_a(value, Tensor) and value.grad_fn is not None
 
 
-def _calls_a_trainable_module(place: Place, assignment: Any) -> bool:
-    functions = (node.func for node in ast.walk(assignment.value) if isinstance(node, ast.Call))
-    called = (operands.value_of(function, place.frame) for function in functions)
-    tree = ModelTree(value for value in called if objects.is_a(value, torch.nn.Module))
-    return any(own.requires_grad for _, _, own in tree.parameters())
-
-
 def _of_the_variables(names: Namespace) -> str | None:
     first = max(map(steps.next_node_after, steps.optimizers()), default=0)
     made = [(sequence_number(tensor.grad_fn), name, tensor) for name, tensor in names.tensors if tensor.grad_fn]
     if recent := [each for each in made if each[0] >= first]:
         _, name, tensor = max(recent, key=lambda each: each[0])
         headline = f"the last variable that still has a graph is `{name}`, {summary(tensor)}."
-        return compose(headline, f"If the loss is made from it, the graph is lost on the way: {_CUTS}", _NO_CURE)
+        return compose(headline, f"If it leads to the prediction, the graph is lost on the way: {_CUTS}", _NO_CURE)
     parameters = list(names.tree.parameters())
     if not parameters or any(own.requires_grad for _, _, own in parameters):
         return None
     models = list(dict.fromkeys(member.path[0] for member, _, _ in parameters))
-    return compose(
-        f"every parameter of {listing(models[:3], total=len(models))} is frozen.",
-        "Before the forward pass, call requires_grad_(True) on the layers to train, or on the input if its gradient "
-        "is what you want.",
-        _NO_CURE,
-    )
+    return compose(f"every parameter of {listing(models[:3], total=len(models))} is frozen.", _THAW, _NO_CURE)

@@ -26,7 +26,7 @@ def _state(name: str, active: set[str]) -> str:
 
 def rule_list() -> str:
     active = {rule.name for rule in hooks.active_rules()} | set(MISTAKES if HAS_DISPATCHER_HOOKS else ())
-    lines = [f"{'family':<10}{'rule':<24}on torch {torch.__version__}"]
+    lines = [f"{'family':<12}{'rule':<24}on torch {torch.__version__}"]
     for family, names in rules.NAMES_BY_FAMILY.items():
-        lines += [f"{family:<10}{name:<24}{_state(name, active)}" for name in names]
+        lines += [f"{family:<12}{name:<24}{_state(name, active)}" for name in names]
     return "\n".join(lines)

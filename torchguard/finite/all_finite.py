@@ -56,7 +56,8 @@ def _totals_by_device(tensors: Sequence[Tensor]) -> dict[torch.device, Tensor]:
     totals: dict[torch.device, Tensor] = {}
     for (place, dtype), some in alike.items():
         some = [tensor.float() for tensor in some] if dtype.itemsize == 1 else some  # float8 has no norm
-        norms = some if len(some) == 1 and not some[0].dim() else internals.dispatch.foreach("norm")(some)
+        options = {"dtype": torch.float32} if dtype.itemsize == 2 else {}  # autocast may refuse to stack halves
+        norms = some if len(some) == 1 and not some[0].dim() else internals.dispatch.foreach("norm")(some, **options)
         total = (norms[0] if len(norms) == 1 else torch.stack(norms).sum(dtype=torch.float32)).abs()
         totals[place] = total + totals[place] if place in totals else total
     return totals

@@ -66,7 +66,7 @@ class ModelTree:
         return type(module).__name__ if member is None else member.name
 
     def model_of(self, module: Module) -> Module:
-        return next((top for top, model in zip(self.models, self._models) if id(module) in model), module)
+        return next((next(iter(model.values())).module for model in self._models if id(module) in model), module)
 
     def parameters(self) -> Iterator[tuple[Member, str, Tensor]]:
         """Each after its module and its name there."""

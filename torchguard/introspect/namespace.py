@@ -55,10 +55,13 @@ class Namespace:
         return [(objects.variable_name(each), each.value) for each in named]
 
     def _kept_by_modules(self) -> Iterator[Found]:
+        variables = {id(model): self.variable_of(model) for model in self.tree.models}
         for member in self.tree.members.values():
+            variable = variables.get(id(self.tree.model_of(member.module)))
+            owner = ".".join([variable, *member.attributes]) if variable else member.name
             for name, value in {**attributes_of(member.module), **internals.modules.buffers_of(member.module)}.items():
                 if name not in internals.modules.TABLES and is_a(value, (Tensor, tuple, list, dict)):
-                    yield Found((member.name, Attribute(name)), value)
+                    yield Found((owner, Attribute(name)), value)
 
 
 def _has_a_name(found: Found) -> bool:

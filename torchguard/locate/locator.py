@@ -79,9 +79,8 @@ def _note_return(frame: FrameType, builtin: Any) -> None:
         attempt(lambda: history.end_function(frame) if builtin is None else history.end_builtin(builtin), _NOTING)
 
 
-def _note_line(frame: FrameType, finished: int | None, is_returning: bool) -> None:
+def _note_line(frame: FrameType, is_returning: bool) -> None:
     if HAS_DISPATCHER_HOOKS:
-        attempt(lambda: history.end_line(frame, finished or 0), _NOTING)
         callers = (stack.Site.of(caller) for caller, _ in traceback.walk_stack(frame) if caller is not frame)
         caller = (site for site in callers if not stack.is_plumbing(site.file))
         history.begin_line(next(caller, None) if is_returning else stack.Site.of(frame))
@@ -198,7 +197,7 @@ class Locator:
                 sys.setprofile(self.on_call)
             if self.traces and event in ("line", "return"):
                 finished, previous = previous, frame.f_lineno
-                _note_line(frame, finished, is_returning=event == "return")
+                _note_line(frame, is_returning=event == "return")
                 self.probe(frame, line=finished)
                 if self.found and not _may_be_cleaning_up(frame) and not _enters_or_exits(frame, None):
                     self.raise_found()

@@ -33,7 +33,7 @@ class DdpWatch:
         unused = filter(internals.training.has_never_run, wrappers)
         ddp = next((ddp for ddp in unused if trained & ModelTree([ddp]).users.keys()), None)
         self._ddp = None if ddp is None else weakref.ref(ddp)
-        self._collectives, self._steps = ddp is not None and _collectives_of(ddp), 0
+        self._collectives, self._steps = ddp is not None and _collectives(), 0
 
     @property
     def is_on(self) -> bool:
@@ -45,7 +45,7 @@ class DdpWatch:
             look(Mistake.DDP_BYPASSED, self._judge, ddp)
 
     def _judge(self, look: Look, ddp: Any) -> None:
-        if internals.training.has_never_run(ddp) and _collectives_of(ddp) == self._collectives:
+        if internals.training.has_never_run(ddp) and _collectives() == self._collectives:
             variable = Namespace(list(stack.frames())).variable_of(ddp)
             look.warn(
                 "a model that DDP wraps is trained through its inner module, so the ranks' weights drift apart.",
@@ -54,9 +54,9 @@ class DdpWatch:
             )
 
 
-def _collectives_of(ddp: Any) -> int | Exception:
+def _collectives() -> int | Exception:
     """An exception equals nothing."""
-    return unless_it_fails(lambda: internals.training.collectives_so_far(ddp))
+    return unless_it_fails(internals.training.collectives_so_far)
 
 
 class EpochOrder:
@@ -90,7 +90,7 @@ class EpochOrder:
         last, self._last_epoch = self._last_epoch, (loader_pass, weakref.ref(sampler), order)
         if last is not None and last[0].is_exhausted and last[1]() is sampler and last[2] == order and len(order) == 2:
             look.warn(
-                "a shuffling DistributedSampler feeds this epoch in the same order as the last.",
+                "a shuffling DistributedSampler gives this epoch the same indices, in the same order, as the last.",
                 "Call its set_epoch(epoch) at the start of each epoch, before the loop over the loader.",
             )
 

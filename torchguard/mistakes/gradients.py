@@ -19,7 +19,7 @@ from ..introspect.namespace import Namespace
 from ..introspect.objects import is_a
 from ..messages.text import listing
 from ..rules.mistakes import Mistake
-from ..runtime import stack
+from ..runtime import internals, stack
 from .looking import BackwardWatch, Look, read_norms, readable
 
 _STEPS = 2  # that have to bear out what the first suggested
@@ -80,17 +80,24 @@ class NoGradients(StepWatch):
 
     def _at_step(self, look: Look, optimizer: Optimizer) -> None:
         if not self._passes or any(own.is_leaf and own.grad is not None for own in trained_by(optimizer)):
-            self.stop()
+            return self.stop()
         self._passes = 0
+        # It may take the gradients from elsewhere, as one with a copy of the weights in float32 does.
+        values = {id(own): value for own in trained_by(optimizer) if (value := readable(own)) is not None}
+        read_norms(look, values, self._note)
 
     def _judge(self, look: Look) -> None:
         optimizer, names = self._optimizer(), Namespace(list(stack.frames()))
         held = {id(parameter) for other in names.optimizers for parameter in trained_by(other)}
-        trained = {key for key, norms in self._norms.items() if key in held or len(set(norms)) > 1}
+        own, moved = (
+            set(map(id, self._parameters())),
+            {key for key, norms in self._norms.items() if len(set(norms)) > 1},
+        )
+        trained = moved | (held & self._norms.keys() - own)
         left = {key for key in self._shapes if key not in trained and len(self._norms[key]) >= _STEPS}
-        own_shapes = sorted(tuple(own.shape) for own in self._parameters())
+        own_shapes = sorted(tuple(parameter.shape) for parameter in self._parameters())
         is_its_twin = len(left) > 1 and sorted(self._shapes[key] for key in left) == own_shapes
-        if optimizer is not None and left and (not trained or is_its_twin):
+        if optimizer is not None and left and not own & moved and (not trained or is_its_twin):
             known = [name for key, name in names.weights.items() if key in left][:3]
             receivers = listing(known, total=len(left)) if known else "other parameters"
             look.warn(
@@ -113,9 +120,11 @@ class Uncleared(StepWatch):
 
     def __init__(self, optimizer: Optimizer, with_gradients: list[Tensor]) -> None:
         self._followed = set(map(id, with_gradients))
-        self._may_be_clipped = type(optimizer).__module__.startswith("torch.")  # another may keep momentum in them
+        # Another's may keep momentum in the gradients, or gather them over several calls before it acts.
+        self._is_torchs = type(optimizer).__module__.startswith("torch.")
+        self._versions = _versions_of(optimizer)
         self._norms: list[float] = []
-        self._has_grown = self._is_cleared = False
+        self._has_grown = self._has_given_up = False
         super().__init__(optimizer)
 
     def before_backward(self, look: Look, roots: list[Any]) -> None:
@@ -125,13 +134,16 @@ class Uncleared(StepWatch):
         self._read(look, Moment.AFTER_BACKWARD)
 
     def _at_step(self, look: Look, optimizer: Optimizer) -> None:
+        before, self._versions = self._versions, _versions_of(optimizer)
+        if self._versions == before and not self._is_torchs:
+            return self._give_up()
         self._read(look, Moment.AFTER_STEP)
 
     def _read(self, look: Look, moment: Moment) -> None:
         gradients = {id(own): own.grad for own in self._parameters() if id(own) in self._followed}
         present = {key: gradient for key, gradient in gradients.items() if gradient is not None}
         if len(present) < len(self._followed):
-            return self._note_clearing()
+            return self._give_up()
         values = {key: value for key, gradient in present.items() if (value := readable(gradient)) is not None}
         read_norms(look, values, functools.partial(self._compare, moment))
 
@@ -143,23 +155,27 @@ class Uncleared(StepWatch):
         elif moment is Moment.AFTER_BACKWARD:
             is_uncleared, self._has_grown = True, self._has_grown or now != before
         else:
-            is_uncleared = self._has_grown and (now == before or (self._may_be_clipped and _is_clipped(before, now)))
+            is_uncleared = self._has_grown and (now == before or (self._is_torchs and _is_clipped(before, now)))
             self._has_grown = False
         if not (is_uncleared and any(now) and all(map(math.isfinite, now))):
-            self._note_clearing()
+            self._give_up()
 
-    def _note_clearing(self) -> None:
-        self._is_cleared = True
+    def _give_up(self) -> None:
+        self._has_given_up = True
         self.stop()
 
     def _judge(self, look: Look) -> None:
         optimizer = self._optimizer()
-        if optimizer is not None and not self._is_cleared:
+        if optimizer is not None and not self._has_given_up:
             look.warn(
                 f"the gradients of {Namespace(list(stack.frames())).label_of(optimizer)} are not cleared between its "
                 "steps, so each step also applies all the earlier gradients.",
                 "Call the optimizer's zero_grad() after each step().",
             )
+
+
+def _versions_of(optimizer: Optimizer) -> list[int | None]:
+    return [internals.tensors.version_of(parameter) for parameter in trained_by(optimizer)]
 
 
 def _is_clipped(before: list[float], now: list[float]) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import collections
 import re
 from typing import Any, Collection
@@ -41,14 +42,19 @@ def _cure_for_a_prefix(given: set[str], wanted: set[str]) -> str | None:
     if extra := _prefixes(given, wanted):
         return (
             f"The keys match without the prefix {listing(extra, 'or')}. Take it off first: "
-            f"torch.nn.modules.utils.consume_prefix_in_state_dict_if_present(checkpoint, {extra[0]})"
+            f"torch.nn.modules.utils.consume_prefix_in_state_dict_if_present(checkpoint, {_the_one(extra)})"
         )
     if lacking := _prefixes(wanted, given):
         return (
             f"The keys match with the prefix {listing(lacking, 'or')}. Put it on first: "
-            f"checkpoint = {{{lacking[0]} + key: value for key, value in checkpoint.items()}}"
+            f"checkpoint = {{{_the_one(lacking)} + key: value for key, value in checkpoint.items()}}"
         )
     return None
+
+
+def _the_one(prefixes: list[str]) -> str:
+    """Only the user knows whether it is the student or the teacher."""
+    return "the_prefix_that_you_mean" if prefixes[1:] else prefixes[0]
 
 
 def _prefixes(long_keys: Collection[str], short_keys: set[str]) -> list[str]:
@@ -64,6 +70,11 @@ def _tries_again() -> bool:
     """Whether the caller tests the result, and loads in a loop or a second time."""
     frames = (frame for frame in stack.frames() if not stack.is_plumbing(frame.f_code.co_filename))
     caller = next(frames, None)
-    text, is_a_loop = ("", False) if caller is None else source.of_the_loop_or_function(Place.of(caller))
-    tests_it = re.search(r"(?m)^\s*(if|elif|while)\b.*(missing|unexpected)", text)
-    return bool(tests_it) and (is_a_loop or text.count("load_state_dict") > 1)
+    statements = [] if caller is None else source.enclosing_statements(Place.of(caller))
+    if caller is None or not statements:
+        return False
+    text, is_a_loop = source.of_the_loop_or_function(Place.of(caller))
+    targets = (node for target in getattr(statements[-1], "targets", ()) for node in ast.walk(target))
+    results = [node.id for node in targets if isinstance(node, ast.Name)]
+    is_tested = any(re.search(rf"(?m)^\s*(if|elif|while)\b.*\b{name}\b", text) for name in results)
+    return (is_tested or isinstance(statements[-1], ast.If)) and (is_a_loop or text.count("load_state_dict") > 1)

@@ -120,7 +120,10 @@ def read_norms(look: Look, tensors: dict[int, Tensor], then: Callable[[dict[int,
     alike = collections.defaultdict(list)
     for key, tensor in tensors.items():
         alike[tensor.device, tensor.dtype].append(key)
-    norms = [torch.stack(internals.dispatch.foreach("norm")([tensors[key] for key in keys])) for keys in alike.values()]
+    norms = []
+    for (_, dtype), keys in alike.items():
+        precise = torch.promote_types(dtype, torch.float32)  # half precision would not show a weight moving
+        norms.append(torch.stack(internals.dispatch.foreach("norm")([tensors[key] for key in keys], dtype=precise)))
     order = [key for keys in alike.values() for key in keys]
     look.read(norms, lambda numbers: then(dict(zip(order, numbers))))
 

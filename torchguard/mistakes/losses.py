@@ -20,7 +20,7 @@ from . import looking
 from .looking import BackwardWatch, Look, look, readable
 
 _LOOKS = 8
-_CALLS_WITH_ONE_CLASS = 3  # a line may serve many heads, or a contrastive loss whose batch is short
+_CALLS_WITH_ONE_CLASS = 3  # a table may have a column with one value, and a contrastive loss a short batch
 _MOST_NODES = 2000
 _NEAR = 6  # nodes
 
@@ -34,7 +34,7 @@ Check = Callable[..., None]  # it takes the line, the loss, and the arguments of
 class LossLine:
     def __init__(self) -> None:
         self.looks_left = _LOOKS
-        self._calls_with_one_class = 0
+        self._heads_with_one_class: list[int] = []  # for each such call, the id of the nearest parameter
 
     def look(self, check: Check, loss: Any, args: Args) -> None:
         """Only at a loss that can be trained on."""
@@ -44,13 +44,16 @@ class LossLine:
                 self.looks_left -= 1
                 check(self, loss, *args)
 
-    def has_always_had_one_class(self, classes: int) -> bool:
-        self._calls_with_one_class += classes == 1
-        return self._calls_with_one_class == _LOOKS - self.looks_left >= _CALLS_WITH_ONE_CLASS
+    def has_always_had_one_class(self, logits: Tensor) -> bool:
+        """A line may serve many heads, so one of them has to come round again."""
+        heads = self._heads_with_one_class
+        if logits.shape[:2][-1] == 1:
+            heads.append(id(next(modules.nearest_parameters(logits.grad_fn), None)))
+        return len(heads) == _LOOKS - self.looks_left >= _CALLS_WITH_ONE_CLASS and len(set(heads)) < len(heads)
 
 
 def _cross_entropy(line: LossLine, loss: Tensor, input: Tensor, *_: Any) -> None:
-    if line.has_always_had_one_class(input.shape[:2][-1]):
+    if line.has_always_had_one_class(input):
         look(Mistake.ONE_CLASS, _one_class, input)
     look(Mistake.DOUBLE_ACTIVATION, _activation_before, input, "softmax", "cross_entropy")
 
@@ -79,6 +82,10 @@ def _maker_of(values: Tensor) -> str | None:
     """The last op that computed anything."""
     nodes = nodes_from([values.grad_fn], _NEAR, lambda node, _: op_of(node) in _MOVES)
     return next((op for op in map(op_of, nodes) if op not in _MOVES), None)
+
+
+def _extremes_of(values: Tensor) -> Tensor:
+    return torch.stack([extreme.float() for extreme in torch.aminmax(values)])
 
 
 def _activation_before(look: Look, input: Tensor, activation: str, loss: str) -> None:
@@ -118,7 +125,7 @@ def _range_of_targets(look: Look, target: Tensor, weight: Tensor | None) -> None
             )
 
     counted = target if weight is None else target.masked_fill(weight == 0, 0)
-    look.read([torch.stack(torch.aminmax(counted))], judge)
+    look.read([_extremes_of(counted)], judge)
 
 
 def _values_for_nll_loss(look: Look, loss: Tensor, input: Tensor) -> None:
@@ -135,19 +142,22 @@ class TrainedOn(BackwardWatch):
 
     def __init__(self, at_the_loss: Look, loss: Tensor, input: Tensor) -> None:
         self._at_the_loss, self._facts = at_the_loss, [("input", summary(input))]
-        self._loss, self._input = _key_of(loss.grad_fn), _key_of(input.grad_fn)
+        self._loss = _key_of(loss.grad_fn)
         self._is_a_softmax = _maker_of(input) == "softmax"
-        self._extremes = torch.stack(torch.aminmax(input))
+        self._extremes = _extremes_of(input)
         super().__init__()
 
     def before_backward(self, look: Look, roots: list[Any]) -> None:
         self.stop()
         terms = nodes_from(roots, _MOST_NODES, lambda node, _: op_of(node) in _SUMS_AND_SCALES)
-        if self._loss in map(_key_of, terms):
-            nodes = nodes_from(roots, _MOST_NODES)
-            uses = collections.Counter(_key_of(used) for node in nodes for used in internals.autograd.next_nodes(node))
-            if self._input is None or uses[self._input] == 1:
-                look.read([self._extremes], self._judge)
+        loss = next((node for node in terms if _key_of(node) == self._loss), None)
+        if loss is None or next(modules.nearest_parameters(loss, _MOST_NODES), None) is None:
+            return
+        nodes = nodes_from(roots, _MOST_NODES)
+        uses = collections.Counter(used for node in nodes for used in internals.autograd.next_nodes(node))
+        inputs = nodes_from([loss], _NEAR, lambda node, _: node is loss or op_of(node) in _MOVES)
+        if all(uses[node] == 1 for node in inputs if node is not loss):
+            look.read([self._extremes], self._judge)
 
     def _judge(self, extremes: list[float]) -> None:
         least, most = extremes
@@ -161,6 +171,6 @@ class TrainedOn(BackwardWatch):
             )
 
 
-def _key_of(node: Any) -> tuple[str, int] | None:
+def _key_of(node: Any) -> tuple[str, int]:
     """By which it is known again, without keeping its graph alive."""
-    return None if node is None else (node.name(), internals.autograd.sequence_number(node))
+    return node.name(), internals.autograd.sequence_number(node)

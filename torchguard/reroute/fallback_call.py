@@ -200,7 +200,9 @@ def _reason_for(bug: KnownBug, fallback: Fallback | None) -> messages.FallbackRe
     )
 
 
-_UNFUSE = 'Set "fused" to False in each of the optimizer\'s param_groups, after loading any checkpoint'
+_UNFUSE = (
+    'Make the optimizer without fused=True, and after loading a checkpoint set "fused" to False in its param_groups'
+)
 _WAYS_OUT = {
     Fallback.SPLIT: "Split the call into smaller ones",
     Fallback.CONTIGUOUS: "Call .contiguous() on the input",
@@ -215,7 +217,7 @@ _WAYS_OUT = {
     Fallback.GRADIENT_LIKE_INPUT: (
         "Call .contiguous() on the norm's input, and .register_hook(torch.Tensor.contiguous) on its output"
     ),
-    Fallback.FLOAT32_SUM: "Call .float() on the logits",
+    Fallback.FLOAT32_SUM: "Call .float() on the logits and on any class weights",
     Fallback.CONTIGUOUS_UPDATE: _UNFUSE,
     Fallback.FLOAT32_UPDATE: _UNFUSE,
     Fallback.SVD: 'Pass driver="gelsd"',

@@ -150,7 +150,8 @@ class lstsq(Sizes):
         if not ((rank < min(A.shape[-2:])).any() and A.isfinite().all()):
             return False
         cutoff = max(self.rcond or 0, torch.finfo(A.dtype).eps * max(A.shape[-2:]))
-        return bool((rank < torch.linalg.matrix_rank(A, rtol=_FAR_FROM_THE_CUTOFF * cutoff)).any())
+        well_above = min(_FAR_FROM_THE_CUTOFF * cutoff, cutoff**0.5)  # a tall matrix has a cutoff near 1
+        return bool((rank < torch.linalg.matrix_rank(A, rtol=well_above)).any())
 
     def rearranged(self, op: Callable[..., Any]) -> Any:
         solution, residuals, rank, singular_values = torch.linalg.lstsq(*self.args, driver="gelsd")

@@ -11,7 +11,7 @@ from ..checks.conditions import INT_OR_LONG, Condition
 from ..checks.handlers import enforce_on
 from ..checks.rule import FastPath, Range, value_rule
 from ..messages.kinds import Kind
-from ..reroute.losses import MEAN, NONE, loss_by_rows, reduced, total_weight
+from ..reroute.losses import MEAN, NONE, SUM, loss_by_rows, reduced, total_weight
 from ..reroute.rule import reroutes
 from ..reroute.sizes import OF_THE_INPUT, Factor, Of, Sizes, UpperBounds, product, sizes
 from ..runtime import internals
@@ -157,11 +157,20 @@ class half_precision_loss(_HalfPrecisionLoss):
         losses = self._unreduced(op)
         precise = self._reduced(losses)
         is_wrong = self._is_far_from(precise, result, self._reduced(losses.abs()).float())
-        kept = internals.autograd.total_weight_of(result.grad_fn) if self.reduction == MEAN else None
+        kept = self._divisor(result, op) if self.reduction == MEAN and result.requires_grad else None
         if kept is not None:  # the gradient is divided by it
             weights = total_weight(self.target, self.weight, self.ignore_index, torch.float32)
             is_wrong |= precise.isfinite() & self._is_far_from(weights, kept, weights)
         return bool(is_wrong)
+
+    def _divisor(self, result: Tensor, op: Callable[..., Any]) -> Any:
+        """A checkpoint hides the one that was saved. The sum of a loss of 1 for each target is made in the same way."""
+        saved = internals.autograd.total_weight_of(result.grad_fn)
+        if saved is None and self.weight is not None:
+            return op(
+                self.input.new_full((), -1).expand_as(self.input), self.target, self.weight, SUM, self.ignore_index
+            )
+        return saved
 
     def rearranged(self, op: Callable[..., Any]) -> Any:
         return self._reduced(self._unreduced(op))
@@ -181,10 +190,16 @@ class soft_half_precision_loss(_HalfPrecisionLoss):
         return self.smoothing > 0 or self.target.is_floating_point()
 
     def went_wrong(self, result: Any, op: Callable[..., Any]) -> bool:
-        if result.dtype is not self.input.dtype or bool(result.isfinite() & result.ne(0)):
+        if result.dtype is not self.input.dtype or bool(result.isfinite() & ~self._is_divided_by_inf()):
             return False
         precise = self.rearranged(op)
         return bool(self._is_far_from(precise, result, precise))
+
+    def _is_divided_by_inf(self) -> Tensor:
+        """Any other loss of 0 is only rounded."""
+        if self.target.is_floating_point() or not self._is_a_float16_mean:
+            return self.input.new_zeros((), dtype=torch.bool)
+        return total_weight(self.target, self.weight, self.ignore_index, torch.float32) >= _BEYOND_FLOAT16
 
     def rearranged(self, op: Callable[..., Any]) -> Any:
         """A sum over many classes can overflow too."""

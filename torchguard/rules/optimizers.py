@@ -33,7 +33,9 @@ class _FusedStep(Sizes):
 
     def is_misread(self, at: int) -> bool:
         """The kernel goes through their memory side by side, whatever their strides."""
-        weight, *others = self.parts_of(at).values()
+        return self._differ(*self.parts_of(at).values())
+
+    def _differ(self, weight: Tensor, *others: Tensor) -> bool:
         if weight.is_contiguous():
             return not all(other.is_contiguous() for other in others)
         order = layout.order_of(weight, ())
@@ -80,12 +82,19 @@ class _FusedStep(Sizes):
                 part.data.copy_(copy)  # the kernel leaves the version as it is
 
 
-_KERNELS = " ".join(f"_fused_{name}_ _fused_{name}_.tensor_lr" for name in ("adam", "adamw", "adagrad"))
+_KERNELS = " ".join(f"_fused_{name}_ _fused_{name}_.tensor_lr" for name in ("adam", "adamw"))
 
 
 @reroutes("fused_optimizer", _KERNELS, only_above_autograd=True, is_counted=False)
 class fused_optimizer(_FusedStep):
     """`Adam`, `AdamW`, `Adagrad` and `SGD` with `fused=True`: on contiguous copies, or on float32 ones."""
+
+
+@reroutes("fused_optimizer", "_fused_adagrad_ _fused_adagrad_.tensor_lr", only_above_autograd=True, is_counted=False)
+class fused_adagrad(_FusedStep):
+    def is_misread(self, at: int) -> bool:
+        """Its state is made with the optimizer, all of one value. So it may rightly be kept in another order."""
+        return self._differ(self.lists[0][at], self.lists[1][at])
 
 
 @reroutes("fused_optimizer", "_fused_sgd_ _fused_sgd_.tensor_lr", only_above_autograd=True, is_counted=False)

@@ -2,11 +2,45 @@
 
 from __future__ import annotations
 
+import copy
 import functools
+import operator
+import sys
 import threading
 from typing import Any, Callable
 
 import wrapt
+
+
+class _Copyable:
+    """The program may store a function or a bound method. It is then copied and pickled as the original would be."""
+
+    __wrapped__: Any
+    _self_instance: Any
+
+    def __copy__(self) -> Any:
+        return self
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        owner = self._self_instance
+        return self if owner is None else getattr(copy.deepcopy(owner, memo), self.__wrapped__.__name__)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        *path, name = self.__wrapped__.__qualname__.split(".")
+        if self._self_instance is not None:
+            return getattr, (self._self_instance, name)
+        owner = functools.reduce(getattr, path, sys.modules[self.__wrapped__.__module__])
+        if path:
+            return getattr, (owner, name)
+        return name if getattr(owner, name) is self else (operator.getitem, ((self.__wrapped__,), 0))
+
+
+class _BoundWrapper(_Copyable, wrapt.BoundFunctionWrapper):  # type: ignore[type-arg]
+    pass
+
+
+class _Wrapper(_Copyable, wrapt.FunctionWrapper):  # type: ignore[type-arg]
+    __bound_function_wrapper__ = _BoundWrapper
 
 
 class Patches:
@@ -22,7 +56,7 @@ class Patches:
     def wrap(self, root: Any, path: str, wrapper: Callable[..., Any]) -> None:
         owner, name, original = wrapt.resolve_path(root, path)
         undo = self._undo  # if someone wraps ours in turn, it cannot be taken off, so it turns itself off
-        replacement = wrapt.FunctionWrapper(original, wrapper, enabled=lambda: bool(undo))
+        replacement = _Wrapper(original, wrapper, enabled=lambda: bool(undo))
         self.replace(owner, name, replacement, original)
 
     def replace(self, owner: Any, name: str, replacement: Any, original: Any) -> None:

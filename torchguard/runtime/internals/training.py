@@ -12,6 +12,8 @@ import torch
 from ...frames import variables_of
 from .names import lookup, private
 
+_OPTIMIZER = "torch.optim.optimizer"
+
 
 def own_pre_hooks(optimizer: Any) -> dict[int, Any]:
     """In the order in which they run, which is after the global ones."""
@@ -20,7 +22,7 @@ def own_pre_hooks(optimizer: Any) -> dict[int, Any]:
 
 def around_every_step(before: Any, after: Any) -> list[Any]:
     """Ahead of any other hook, which may raise. It returns their handles."""
-    module = importlib.import_module("torch.optim.optimizer")
+    module = importlib.import_module(_OPTIMIZER)
     handles = [module.register_optimizer_step_pre_hook(before), module.register_optimizer_step_post_hook(after)]
     for handle in handles:
         handle.hooks_dict_ref().move_to_end(handle.id, last=False)
@@ -29,13 +31,18 @@ def around_every_step(before: Any, after: Any) -> list[Any]:
 
 def after_every_step(hook: Any) -> Any:
     """It returns the hook's handle."""
-    return importlib.import_module("torch.optim.optimizer").register_optimizer_step_post_hook(hook)
+    return importlib.import_module(_OPTIMIZER).register_optimizer_step_post_hook(hook)
+
+
+def optimizer_stepping_in(frame: FrameType) -> Any:
+    """If the frame is that of torch's wrapper around a `step`."""
+    is_the_wrapper = "profile_name" in frame.f_code.co_varnames and frame.f_globals.get("__name__") == _OPTIMIZER
+    return variables_of(frame).get("self") if is_the_wrapper else None
 
 
 def steps_underway(optimizer: Any, frames: Iterable[FrameType]) -> int:
     """torch wraps the `step` of each class, so the hooks run again when a subclass calls `super().step()`."""
-    wrappers = (frame for frame in frames if "profile_name" in frame.f_code.co_varnames)
-    return sum(variables_of(frame).get("self") is optimizer for frame in wrappers)
+    return sum(optimizer_stepping_in(frame) is optimizer for frame in frames)
 
 
 SCALER = lookup("torch.amp.GradScaler") or lookup("torch.cuda.amp.GradScaler")  # None before 1.6
@@ -97,9 +104,10 @@ def has_never_run(ddp: Any) -> bool:
     return vars(ddp).get("_lazy_init_ran") is False and not vars(ddp).get("_use_python_reducer")
 
 
-def collectives_so_far(ddp: Any) -> int:
-    """In its process group, by anyone. Asking makes none. Some backends do not count, and raise."""
-    return int(ddp.process_group._get_sequence_number_for_group())
+def collectives_so_far() -> int:
+    """In all process groups. Asking makes none. Some backends do not count, and raise."""
+    groups = list(torch.distributed.distributed_c10d._world.pg_map)
+    return sum(group._get_sequence_number_for_group() for group in groups)  # type: ignore[attr-defined,unused-ignore]
 
 
 def reduced_parameters(ddp: Any) -> list[torch.Tensor]:
