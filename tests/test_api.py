@@ -69,7 +69,8 @@ def test_public_surface_is_pinned():
     assert public(torchguard.skipping()) == {"count", "samples"}
     assert public(torchguard.scan(torch.utils.data.DataLoader([0]), len)) == {"samples", "errors"}
     assert public(torchguard.Report()) == {
-        *("checks", "errors", "fallbacks", "fallback_sites", "wait_sites", "unchecked", "as_dict")
+        "mistakes",
+        *("checks", "errors", "fallbacks", "fallback_sites", "wait_sites", "unchecked", "as_dict"),
     }
     assert public(torchguard.InvalidInputError("")) == {
         *("op", "argument", "value", "position", "count", "module", "samples", "reproducer")

@@ -373,7 +373,7 @@ def test_two_waits_a_step_and_no_launch_for_each_layer(level, gpu_values, stand_
         model, x = nn.Sequential(*(nn.Linear(4, 4) for _ in range(layers))).cuda(), torch.randn(2, 4).cuda()
         optimizer, seen = torch.optim.SGD(model.parameters(), 0.1), []
         for finite in (None, None, level):
-            with torchguard.guard(finite=finite), stand_in.measure() as step:
+            with torchguard.guard(finite=finite, skip=["mistakes"]), stand_in.measure() as step:
                 train(model, lambda: model(x).sum(), optimizer)
             seen.append(step)
         return seen[2].stream_waits - seen[1].stream_waits, seen[2].launches - seen[1].launches
@@ -410,7 +410,7 @@ def test_it_leaves_nothing_behind(level):
     plain = traces()
     torchguard.enable(finite=level)
     with torchguard.guard(finite=level):
-        assert traces() == ("FunctionWrapper", 1, level == "op")
+        assert traces() == ("_Wrapper", 1, level == "op")
     torchguard.enable()
     assert traces() == plain
     model = Net(torch.log)

@@ -140,7 +140,7 @@ def test_bfloat16_losses(count, gaps, is_wrong):
 
 def test_in_inference_mode_too():
     logits, labels = torch.zeros(70000, 2).half(), torch.zeros(70000).long()
-    with math.inference_mode():
+    with torch.inference_mode():
         assert was_wrong(lambda: [F.cross_entropy(logits, labels)], [torch.tensor(2.0).double().log()])
 
 
