@@ -124,17 +124,19 @@ def finite_levels():
 
 def silent_mistakes():
     """Each round turns the guard on anew, so it first takes 20 steps."""
-    step = workloads.mlp("cpu")
 
     @contextlib.contextmanager
-    def past_the_first_steps(**settings):
-        with guarded(**settings):
+    def past_the_first_steps(step, skip):
+        with guarded(skip=skip):
             for _ in range(20):
                 step()
             yield
 
-    variants = {"without": functools.partial(past_the_first_steps, skip=["mistakes"]), "mistakes": past_the_first_steps}
-    row("MLP training step, from step 20", 1.005, *interleaved(step, variants, 90, sample_seconds=0.1))
+    for name, budget, seconds in (("MLP training step", 1.005, 90), ("One cross_entropy on (64, 10)", None, 10)):
+        step = WORKLOADS[name][0]("cpu")
+        skips = {"without": ["mistakes"], "with mistakes": []}
+        variants = {variant: functools.partial(past_the_first_steps, step, skip) for variant, skip in skips.items()}
+        row(name, budget, *interleaved(step, variants, seconds, sample_seconds=0.1))
 
 
 def import_time():

@@ -39,12 +39,16 @@ def interleaved(step, variants, seconds, synchronize=lambda: None, sample_second
 
 
 @contextlib.contextmanager
-def guarded(front=False, **settings):
-    """Hooks exist only inside, so the baseline has none."""
+def guarded(front=False, skip=("mistakes",), **settings):
+    """Hooks exist only inside, so the baseline has none.
+
+    The guard starts anew in each round, and so would always be at the first steps, where it looks for mistakes.
+    `speed.silent_mistakes` times that family.
+    """
     import torchguard
 
     with mock.patch.dict(os.environ, TORCHGUARD_FRONT=str(int(front))):
-        if front != ("compiled front" in str(torchguard.enable(**settings))):
+        if front != ("compiled front" in str(torchguard.enable(skip=skip, **settings))):
             raise SystemExit("The compiled front is not built. Run `torchguard build` first.")
     try:
         yield

@@ -3,6 +3,7 @@
 import functools
 import traceback
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -267,6 +268,48 @@ def a_fake_whose_first_loss_is_gone(mended):
     update(forger_adam, -critic(fake).mean())
 
 
+@scene("guess = student(x).detach()\n    Sequential has parameters to train", "wanted = teacher(x)")
+def a_cut_on_the_line_of_the_call(mended):
+    student, teacher, x = mlp(), mlp().requires_grad_(False), torch.randn(8, 4)
+    guess = student(x).detach()
+    wanted = teacher(x)
+    loss = functional.mse_loss(guess, wanted)
+    (student(x).mean() if mended else loss).backward()
+
+
+@scene("the graph is gone once", "out = out.round().long()")
+def a_variable_that_is_bound_again(mended):
+    model = mlp()
+    out = model(torch.randn(8, 4))
+    out = out.round().long() if not mended else out
+    loss = out.float().mean()
+    loss.backward()
+
+
+@scene("states = [part.detach() for part in states]")
+def states_in_a_list(mended):
+    cells, states = nn.ModuleList([nn.GRUCell(4, 4), nn.GRUCell(4, 4)]), [None, None]
+    sgd = optim.SGD(cells.parameters(), 0.1)
+    for _ in range(3):
+        states[0] = cells[0](torch.randn(2, 4), states[0])
+        states[1] = cells[1](states[0], states[1])
+        update(sgd, states[1].sum())
+        states = [part.detach() for part in states] if mended else states
+
+
+@scene("shares a part of its graph with `first`", unsaid=["no cure"])
+def a_forward_pass_on_another_thread(mended):
+    model = mlp()
+    sgd = optim.SGD(model.parameters(), 0.1)
+    for _ in range(3):
+        update(sgd, model(torch.randn(8, 4)).mean())
+    with ThreadPoolExecutor() as pool:
+        out = pool.submit(model, torch.randn(8, 4)).result()
+    first, second = out.square().mean(), out.abs().mean()
+    first.backward(retain_graph=mended)
+    second.backward()
+
+
 def an_update_by_hand(mended):
     model = mlp()
     loss = model(torch.randn(8, 4)).mean()
@@ -331,7 +374,7 @@ def test_a_model_that_is_not_all_frozen_is_not_called_so():
         model[0].requires_grad_(False)
         model(torch.randn(8, 4)).detach().mean().backward()
 
-    assert "frozen" not in note_of(cut)
+    assert "frozen" not in note_of(cut) and "Sequential has parameters to train" in note_of(cut)
 
 
 def test_explaining_runs_no_unpack_hook():

@@ -1,7 +1,7 @@
 """Each scene makes one mistake, and is silent once it follows the advice. `tests/programs` has the look-alikes."""
 
 import collections
-import copy
+import traceback
 
 import pytest
 import torch
@@ -54,17 +54,6 @@ def a_head_that_is_replaced_too_late(device, mended):
     early = optim.Adam(model.parameters())
     model[2] = nn.Linear(8, 2).to(device)
     return train(model, functional.cross_entropy, optim.Adam(model.parameters()) if mended else early)
-
-
-@scene("wrong_optimizer", "idle.step()")
-def a_copy_beside_a_model_that_is_trained(device, mended):
-    first, original = mlp(device, 4), mlp(device)
-    second = copy.deepcopy(original)
-    busy, idle = optim.Adam(first.parameters()), optim.Adam((second if mended else original).parameters())
-    for _ in range(6):
-        second(first(torch.randn(6, 4).to(device))).square().mean().backward()
-        idle.step(), busy.step()
-        idle.zero_grad(), busy.zero_grad()
 
 
 @scene("wrong_optimizer", "optimizer.step()")
@@ -121,7 +110,7 @@ def one_output(device, mended):
     return train(mlp(device, 1), lambda out, y: criterion(out, y[:, None].float()))
 
 
-@scene("nothing_loaded", "model.load_state_dict(", 'if_present(checkpoint, "module.")')
+@scene("nothing_loaded", "model.load_state_dict(", 'if_present(checkpoint, "module.")', "4 of the model's 4 keys")
 def a_checkpoint_from_a_wrapper(device, mended):
     model, checkpoint = mlp(device), nn.ModuleDict({"module": mlp(device)}).state_dict()
     if mended:
@@ -139,6 +128,13 @@ def a_checkpoint_for_a_wrapper(device, mended):
 def a_whole_checkpoint(device, mended):
     model, checkpoint = mlp(device), {"epoch": 3, "weights": mlp(device).state_dict()}
     model.load_state_dict(checkpoint["weights"] if mended else checkpoint, strict=False)
+
+
+@scene("nothing_loaded", 'checkpoint = checkpoint["state_dict"]', '"net."', "3 of the model's 4", "would still not")
+def a_part_of_a_trainers_checkpoint(device, mended):
+    model, weights = mlp(device), list(mlp(device).state_dict().items())[:3]
+    checkpoint = {"state_dict": {f"net.{key}": value for key, value in weights}}
+    model.load_state_dict(dict(weights) if mended else checkpoint, strict=False)
 
 
 @scene("same_order", "optimizer.step()", "set_epoch(epoch)")
@@ -283,3 +279,16 @@ def test_a_compiled_step_has_the_same_graphs_and_breaks(fresh_compiler):
 
     (graphs, frames), (plain_graphs, plain_frames) = counts(), counts(skip=["mistakes"])
     assert graphs == plain_graphs and graphs[0]["unique_graphs"] >= 2 and frames <= plain_frames
+
+
+def test_an_optimizer_for_each_of_many_parameters_does_not_deepen_the_stack():
+    weights, depths = [torch.ones(1, requires_grad=True) for _ in range(60)], set()
+    optimizers = [optim.SGD([weight], 0.1) for weight in weights]
+    weights[0].register_hook(lambda _: depths.add(len(traceback.extract_stack())))
+    with torchguard.guard():
+        for _ in range(66):
+            sum(weights).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+    assert 0 < max(depths) - min(depths) < 30

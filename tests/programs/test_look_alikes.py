@@ -31,6 +31,7 @@ LOSSES = {
     "picking_probabilities": lambda out, y: -(-functional.nll_loss(out.softmax(1), y, reduction="none")).log().mean(),
     "a_softmax_by_hand": lambda out, y: functional.nll_loss(out, y) + out.logsumexp(1).mean(),
     "the_same_with_a_view": lambda out, y: functional.nll_loss(out.view(-1, 3), y) + out.logsumexp(1).mean(),
+    "absolute_error": lambda out, y: 1 + functional.nll_loss(out.softmax(1), y),
     "a_prior": lambda out, y: functional.nll_loss(out.log_softmax(1) + 5, y),
     "a_metric": lambda out, y: functional.cross_entropy(out, y) + functional.nll_loss(out.exp(), y).detach(),
     "targets_masked_later": lambda out, y: (with_logits(out, y * 255, reduction="none") * (y == 0)).mean(),
@@ -99,8 +100,7 @@ def test_a_gan_that_clears_in_place(run):
 @correct_program(since=(2, 4), devices=CPU, cases={name: name for name in ("optimizer", "rarely", "by_hand")})
 def test_an_optimizer_that_is_idle_in_the_first_stage(run, trained_by):
     backbone, head = mlp(run, 4), mlp(run)
-    later = run.place(copy.deepcopy(head)) if trained_by != "optimizer" else nn.Linear(4, 4)
-    idle = optim.Adam(later.parameters())
+    idle = optim.Adam([*copy.deepcopy(backbone).parameters(), *nn.LazyLinear(3).parameters()])
     busy = None if trained_by == "by_hand" else optim.SGD(head.parameters(), 0.1)
     for step in range(1, 10):
         head(backbone(run.randn(6, 4))).square().mean().backward()
@@ -243,7 +243,12 @@ def test_heads_of_which_the_first_have_one_class(run):
 
 
 @correct_program(since=(2, 4), devices=CPU)
-def test_a_saliency_map(run):
-    x = run.leaf(6, 4)
-    functional.nll_loss(mlp(run).requires_grad_(False)(x), run.ids(3, 6)).backward()
+def test_a_saliency_map_between_steps(run):
+    model, x = mlp(run), run.leaf(6, 4)
+    optimizer = optim.SGD(model.parameters(), 0.1)
+    for _ in range(STEPS):
+        functional.nll_loss(model(x), run.ids(3, 6)).backward()
+        optimizer.zero_grad()
+        functional.cross_entropy(model(x.detach()), run.ids(3, 6)).backward()
+        optimizer.step()
     return x

@@ -16,7 +16,7 @@ from ..messages.text import compose
 from ..runtime import internals, steps
 from ..runtime.internals.autograd import next_edges, sequence_number
 from . import FREED
-from .graph import Edge, FailedGraph, advice_for_a_state, in_code, stepped_since, trains_any_behind
+from .graph import Edge, FailedGraph, in_code, stepped_since, trains_any_behind
 
 _MOST_TRIED = 20  # of optimizers, losses and edges
 _MOST_NODES = 5000
@@ -24,6 +24,9 @@ _MOST_NODES = 5000
 
 def about(text: str, call: FailedCall) -> str | None:
     graph = FailedGraph(call)
+    # First, since a forward pass on another thread has numbers of its own, and may only look old.
+    if since_the_last_step := _of_two_losses(graph, max(map(steps.next_node_after, steps.optimizers()), default=0)):
+        return since_the_last_step
     crossed = [(each, _with_a_freed_part(graph.edges_across(each))) for each in steps.optimizers()[:_MOST_TRIED]]
     crossed = [(optimizer, edges) for optimizer, edges in crossed if edges]
     for optimizer, edges in crossed:
@@ -53,12 +56,13 @@ def _of_an_earlier_step(graph: FailedGraph, optimizer: Optimizer, edges: list[Ed
         f"a part of this graph is from before the last step of {graph.names.label_of(optimizer)}, and has been freed.",
         graph.layer_near(edges[0][0]),
         [("held in", in_code(holders))] if holders else None,
-        advice_for_a_state(state) if state and not holders else again,
+        graph.advice_for_a_state(state) if state and not holders else again,
         "retain_graph=True is no cure: each step would then go back into an earlier one." if is_stepped else None,
     )
 
 
-def _of_two_losses(graph: FailedGraph) -> str | None:
+def _of_two_losses(graph: FailedGraph, first_node: int = 0) -> str | None:
+    """Given `first_node`, only for a loss from there on that is proven to have had its backward pass."""
     own = set(graph.nodes)
     losses = [(name, each.grad_fn) for name, each in graph.variables if each.numel() == 1 and each.grad_fn not in own]
     unproven = None
@@ -66,9 +70,9 @@ def _of_two_losses(graph: FailedGraph) -> str | None:
         apart = list(nodes_from([loss], follows=lambda _, edge: edge[0] not in own))
         shared = _with_a_freed_part([edge for node in apart for edge in next_edges(node) if edge[0] in own])
         # A metric shares the graph too, but no backward pass has been through it.
-        if shared and any(map(_is_freed, apart)):
+        if shared and sequence_number(loss) >= first_node and any(map(_is_freed, apart)):
             return _advice_for_two(graph, name, shared)
-        if shared and not any(map(internals.autograd.stored_values, apart)):
+        if shared and not first_node and not any(map(internals.autograd.stored_values, apart)):
             unproven = shared
     return None if unproven is None else _advice_for_two(graph, None, unproven)
 
@@ -99,6 +103,6 @@ def _of_a_likely_state(graph: FailedGraph) -> str | None:
         return None
     return compose(
         "an op of one layer is in this graph more than once, so a part of the graph may be from an earlier step.",
-        advice_for_a_state(state),
+        graph.advice_for_a_state(state),
         "In that case retain_graph=True is no cure, since each step would go back into all the earlier ones.",
     )

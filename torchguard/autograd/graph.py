@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from typing import Any, Tuple
 
 from torch import Tensor
@@ -52,6 +53,20 @@ class FailedGraph:
         """The variables that hold what the same op of the same layer has since made from them, as a state does."""
         return [name for name, new in self.variables if any(_succeeds(new, *edge) for edge in edges[:_MOST_EDGES])]
 
+    def advice_for_a_state(self, names: list[str]) -> str:
+        variables = list(dict.fromkeys(re.sub(r"(\[\d+\])+$", "", name) for name in names))
+        name = variables[0] if len(variables) == 1 else "state"
+        if name == names[0] or variables[1:]:
+            example = f"{name} = {name}.detach()"
+        else:
+            parts = f"part.detach() for part in {name}"
+            example = f"{name} = [{parts}]" if self.names.is_a_list(name) else f"{name} = tuple({parts})"
+        is_nested = any("][" in each for each in names)
+        return (
+            f"This step's result of the same op is in {in_code(names)}. Where that carries a state from step to step, "
+            f"detach it at the end of each step{'.' if is_nested else f', as in {example}'}"
+        )
+
 
 def _succeeds(tensor: Tensor, old: Any, number: int) -> bool:
     new: Any = tensor.grad_fn
@@ -72,14 +87,3 @@ def trains_any_behind(optimizer: Optimizer, edges: list[Edge]) -> bool:
 def in_code(names: list[str]) -> str:
     distinct = list(dict.fromkeys(names))
     return listing([f"`{name}`" for name in distinct[:3]], total=len(distinct))
-
-
-def advice_for_a_state(names: list[str]) -> str:
-    name, is_a_pair = names[0], names[0].endswith("[0]") and f"{names[0][:-3]}[1]" in names
-    example = (
-        f"{name[:-3]} = tuple(part.detach() for part in {name[:-3]})" if is_a_pair else f"{name} = {name}.detach()"
-    )
-    return (
-        f"This step's result of the same op is in {in_code(names)}. Where that carries a state from step to step, "
-        f"detach it before the next forward pass, as in {example}"
-    )

@@ -20,12 +20,13 @@ from ..messages.text import Fact, compose
 from ..runtime import internals
 from ..runtime.internals.autograd import next_nodes, sequence_number
 from ..runtime.internals.tensors import version_of, view_base
-from .graph import FailedGraph, advice_for_a_state, stepped_since
+from .graph import FailedGraph, stepped_since
 
 _DESCRIPTION = re.compile(r"\[[^\[]* \[([\d, ]*)\]\].* is at version (\d+); expected version (\d+)")
 _NODES_TO_A_WEIGHT = 8
 _ASSIGNMENTS = ("copy_slices", "index_put", "index_put_impl", "copy_backwards")
 _POSITIONS = {"self": 0, "input": 0, "weight": 1, "mat1": -2, "mat2": -1, "other": -1}  # among a node's inputs
+_PASS_IT_ON = "Where a list or a caller holds the old tensor, store or return the new one."
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
 
 
@@ -99,7 +100,7 @@ def _of_a_weight(graph: FailedGraph, stale: Stale, weight: Tensor) -> str:
     headline = f"{what}, which {names.label_of(stepped)} stepped after the forward pass."
     if state := graph.successors_of(graph.edges_across(stepped)):
         earlier = "That forward pass belongs to an earlier step, whose graph this one continues."
-        return compose(headline, lines, earlier, advice_for_a_state(state))
+        return compose(headline, lines, earlier, graph.advice_for_a_state(state))
     advice = (
         "Compute this loss from a new forward pass after that step. If the loss is to train those weights too, you "
         "can instead step only after this backward pass."
@@ -110,7 +111,7 @@ def _of_a_weight(graph: FailedGraph, stale: Stale, weight: Tensor) -> str:
 def _has_ever_moved(optimizer: Optimizer, weight: Tensor) -> bool:
     """A step passes over a weight that has no gradient. Only an optimizer that keeps a state shows that."""
     stateful = [key for key, state in items_of(attributes_of(optimizer).get("state")) or () if state]
-    return not stateful or any(key is weight for key in stateful)
+    return any(key is weight for key in stateful) if stateful else weight.requires_grad
 
 
 def _cure_for_a_write(graph: FailedGraph, weight: Tensor) -> str:
@@ -171,9 +172,9 @@ def _writer_of(graph: FailedGraph, stale: Stale, holders: list[Tensor]) -> Any:
 def _is_known_to_write(node: Any) -> bool:
     """To its first input. Under `locate`, its line may show that."""
     op, site = op_of(node), history.line_that_made(node)
-    forms = [f".{op}_(", *([f" {_SIGNS[op]}= "] if op in _SIGNS else [])]
-    line = "" if site is None else site.source()
-    return op == "copy_slices" or any(form in line and line.count(form.strip(" =_(")) == 1 for form in forms)
+    forms = [f".{op}_(", *([f"{_SIGNS[op]}="] if op in _SIGNS else [])]
+    line = "" if site is None else site.source().partition("#")[0]
+    return op == "copy_slices" or any(form in line and line.count(form.strip("=_(")) == 1 for form in forms)
 
 
 def _in_words(writer: Any) -> str:
@@ -183,11 +184,11 @@ def _in_words(writer: Any) -> str:
 
 def _cure_for(op: str) -> str:
     if op in _ASSIGNMENTS or not (hasattr(Tensor, op) or hasattr(functional, op)):
-        return "Write into a clone() of it."
+        return f"Write into a clone() of it. {_PASS_IT_ON}"
     if op not in _SIGNS:
-        return f"Use the form of {op} that makes a new tensor: without the trailing underscore, or with inplace=False."
+        return f"Use {op} without the trailing underscore, or with inplace=False. {_PASS_IT_ON}"
     dropout = ", and give a dropout inplace=False" if op == "mul" else ""
-    return f"Write `x = x {_SIGNS[op]} y` in place of `x {_SIGNS[op]}= y` or `x.{op}_(y)`{dropout}."
+    return f"Write `x = x {_SIGNS[op]} y` in place of `x {_SIGNS[op]}= y` or `x.{op}_(y)`{dropout}. {_PASS_IT_ON}"
 
 
 def _lines(graph: FailedGraph, stale: Stale, tensor: Tensor | None, writer: Any) -> list[Fact]:

@@ -23,7 +23,10 @@ _OFF = ("no_grad", "inference_mode")
 _SWITCHES = (*_OFF, "enable_grad", "set_grad_enabled")
 _NO_CURE = "Setting requires_grad on the loss would end the error, and train nothing."
 _CUTS = "argmax, comparisons, integer dtypes, detach(), .data, .item(), numpy and torch.tensor() all drop the graph."
-_THAW = "Call requires_grad_(True) on the layers to train, or on the input if its gradient is what you want."
+_THAW = (
+    "If it is to be trained, call requires_grad_(True) on the layers to train. "
+    "For an input's gradient, call that on the input."
+)
 _MOST_ENDS = 4
 
 
@@ -72,15 +75,14 @@ def _gradients_are_off(switch: GradSwitch | None) -> str:
 
 def _of_the_source(place: Place) -> str | None:
     """The guard cannot tell the prediction from the target, so it names every end of a graph that leads to the loss."""
-    ends = list(itertools.islice(_ends_before(place), _MOST_ENDS))
+    ends = list(dict.fromkeys(itertools.islice(_ends_before(place), _MOST_ENDS)))
     if not ends:
         return None
     return compose(
-        "the loss has no graph. These lines lead to it:"
-        if ends[1:]
-        else "the loss has no graph. This line leads to it:",
+        f"on the way to the loss, the graph is missing after {'these lines' if ends[1:] else 'this line'}:",
         *(line for site, reason in ends for line in (site.with_source(), f"  {reason}")),
-        "The prediction has to keep its graph. A target or a teacher is right to have none, so leave that as it is.",
+        "A target or a teacher is right to have no graph, so leave that as it is. Mend the line that makes the "
+        "prediction, whether or not it is shown here.",
         _NO_CURE,
     )
 
@@ -88,34 +90,37 @@ def _of_the_source(place: Place) -> str | None:
 def _ends_before(place: Place) -> Iterator[tuple[Site, str]]:
     """Go back through the assignments that led to the loss."""
     wanted, around = _names_in(source.running_at(place).expressions), source.enclosing_statements(place)
+    later: dict[str, Site] = {}  # where a name is bound again, so that its value now says nothing of an earlier line
     for earlier, assignment in source.assignments_before(place):
         targets = _names_in(assignment.targets if isinstance(assignment, ast.Assign) else [assignment.target])
-        if not targets & wanted or any(_has_a_graph(place, name) for name in targets & wanted):
+        again = next((later[name] for name in targets if name in later), None)
+        later.update(dict.fromkeys(targets, earlier.site))
+        if not targets & wanted or (not again and any(_has_a_graph(place, name) for name in targets & wanted)):
             continue
-        if not isinstance(assignment, ast.AugAssign):
-            wanted -= targets
+        wanted -= targets
         blocks = [each for each in source.enclosing_statements(earlier)[:-1] if each not in around]
         if not all(isinstance(block, ast.With) for block in blocks):  # it may not have run
-            wanted -= targets
             continue
-        if reason := _why_it_has_no_graph(earlier, assignment):
+        used = _names_in([assignment.value])
+        with_graphs = sorted(name for name in used - later.keys() if _has_a_graph(place, name))
+        if reason := _why_it_has_no_graph(earlier, assignment, with_graphs, again):
             yield earlier.site, reason
-        wanted |= _names_in([assignment.value])
+        wanted |= used | (targets if isinstance(assignment, ast.AugAssign) else set())
 
 
-def _why_it_has_no_graph(place: Place, assignment: Any) -> str | None:
-    with_graphs = sorted(name for name in _names_in([assignment.value]) if _has_a_graph(place, name))
+def _why_it_has_no_graph(place: Place, assignment: Any, with_graphs: list[str], again: Site | None) -> str | None:
     functions = (node.func for node in ast.walk(assignment.value) if isinstance(node, ast.Call))
     called = (operands.value_of(function, place.frame) for function in functions)
     parameters = list(ModelTree(value for value in called if objects.is_a(value, torch.nn.Module)).parameters())
-    switch = _switch_around(place)
+    trainable = [member.path[0] for member, _, own in parameters if own.requires_grad]
+    switch, sources = _switch_around(place), [f"`{name}` still has a graph" for name in with_graphs]
+    sources += [f"{model} has parameters to train" for model in trainable[:1]]
     if switch is not None and switch.is_off:
-        return f"Gradients are off there, by {switch.place.site.with_source()}" if with_graphs or parameters else None
-    if with_graphs:
-        return f"`{with_graphs[0]}` still has a graph, but the result has none. {_CUTS}"
-    if parameters and not any(own.requires_grad for _, _, own in parameters):
-        return f"There, every parameter of {parameters[0][0].path[0]} is frozen. {_THAW}"
-    return None
+        return f"Gradients are off there, by {switch.place.site.with_source()}" if sources or parameters else None
+    if sources:
+        result = "the result has no graph" if again is None else f"the graph is gone once {again.with_source()} has run"
+        return f"{sources[0]}, but {result}. {_CUTS}"
+    return f"There, every parameter of {parameters[0][0].path[0]} is frozen. {_THAW}" if parameters else None
 
 
 def _names_in(nodes: list[Any]) -> set[str]:
@@ -135,7 +140,14 @@ def _of_the_variables(names: Namespace) -> str | None:
         headline = f"the last variable that still has a graph is `{name}`, {summary(tensor)}."
         return compose(headline, f"If it leads to the prediction, the graph is lost on the way: {_CUTS}", _NO_CURE)
     parameters = list(names.tree.parameters())
-    if not parameters or any(own.requires_grad for _, _, own in parameters):
+    if trainable := next((member.path[0] for member, _, own in parameters if own.requires_grad), None):
+        return compose(
+            f"{trainable} has parameters to train, but no graph leads from them to the loss.",
+            f"Look in the forward pass and in the loss: {_CUTS} So does no_grad(), and a checkpoint with "
+            "use_reentrant=True whose inputs need no gradient.",
+            _NO_CURE,
+        )
+    if not parameters:
         return None
     models = list(dict.fromkeys(member.path[0] for member, _, _ in parameters))
     return compose(f"every parameter of {listing(models[:3], total=len(models))} is frozen.", _THAW, _NO_CURE)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer  # type: ignore[attr-defined,unused-ignore]
 
-from ..runtime import internals, steps
+from ..runtime import internals, stack, steps
 from ..runtime.call_sites import running_modules
 from . import objects
 from .model_tree import ModelTree
@@ -20,8 +20,10 @@ from .objects import Attribute, Found, attributes_of, is_a
 
 class Namespace:
     def __init__(self, frames: Sequence[FrameType]) -> None:
-        self._by_frame = list(objects.reach(frames))
-        self._found = [found for some in self._by_frame for found in some]
+        programs = [frame for frame in frames if not stack.is_plumbing(frame.f_code.co_filename)]
+        by_frame = list(zip(programs, objects.reach(programs)))
+        self._found = [found for _, some in by_frame for found in some]
+        self._users = [some for frame, some in by_frame if not stack.is_installed(frame.f_code.co_filename)]
         running = (module for module, _ in running_modules(frames)[::-1])
         self.tree = ModelTree([*running, *self._instances_of(Module)])
         classes = collections.Counter(map(self.tree.name_of, self.tree.models))
@@ -34,10 +36,14 @@ class Namespace:
         return [found.value for found in self._found if is_a(found.value, kind)]
 
     def variable_of(self, value: object) -> str | None:
-        """The plainest name, and then the outermost: a helper calls every optimizer `optimizer`."""
-        holders = (found for some in self._by_frame[::-1] for found in some if found.value is value)
+        """The user's plainest name, and then the outermost: a helper calls every optimizer `optimizer`."""
+        holders = (found for some in self._users[::-1] for found in some if found.value is value)
         best = min(filter(_has_a_name, holders), key=lambda found: found.depth, default=None)
         return None if best is None else objects.variable_name(best)
+
+    def is_a_list(self, variable: str) -> bool:
+        found = (*self._found, *self._kept_by_modules())
+        return any(is_a(each.value, list) and objects.variable_name(each) == variable for each in found)
 
     def label_of(self, optimizer: Optimizer) -> str:
         variable, kind = self.variable_of(optimizer), type(optimizer).__name__

@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer  # type: ignore[attr-defined,unused-ignore]
 from torch.utils.data import BatchSampler
 from torch.utils.data.distributed import DistributedSampler
 
@@ -39,7 +38,7 @@ class DdpWatch:
     def is_on(self) -> bool:
         return self._ddp is not None and self._steps < _STEPS
 
-    def after_step(self, optimizer: Optimizer) -> None:
+    def after_step(self) -> None:
         self._steps += 1
         if self._steps == _STEPS and self._ddp is not None and (ddp := self._ddp()) is not None:
             look(Mistake.DDP_BYPASSED, self._judge, ddp)

@@ -34,6 +34,8 @@ class StepWatch(BackwardWatch):
         super().__init__()
 
     def after_step(self, optimizer: Optimizer) -> None:
+        if optimizer is not self._optimizer():
+            return
         self._steps += 1
         self.look(self._at_step, optimizer)
         if self._steps == _STEPS:
@@ -52,15 +54,14 @@ class StepWatch(BackwardWatch):
 
 
 class NoGradients(StepWatch):
-    """An optimizer may be idle on purpose. So what gets the gradients has to stand still, with no optimizer."""
+    """An optimizer may be idle on purpose. So all that gets gradients has to stand still, with no optimizer."""
 
     mistake = Mistake.WRONG_OPTIMIZER
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._passes = 0  # since the last step
-        # Of what gets gradients, by id.
-        self._shapes: dict[int, tuple[int, ...]] = {}  # of the parameters
-        self._norms: dict[int, list[float]] = collections.defaultdict(list)
+        self._receivers: set[int] = set()  # the ids of the parameters that get gradients
+        self._norms: dict[int, list[float]] = collections.defaultdict(list)  # by id
         super().__init__(optimizer)
 
     def before_backward(self, look: Look, roots: list[Any]) -> None:
@@ -71,7 +72,7 @@ class NoGradients(StepWatch):
         values = {id(leaf): value for leaf in leaves if (value := readable(leaf)) is not None}
         if not own or own & values.keys() or len(values) < len(leaves):
             return self.stop()
-        self._shapes.update({id(leaf): tuple(leaf.shape) for leaf in leaves if is_a(leaf, Parameter)})
+        self._receivers.update(id(leaf) for leaf in leaves if is_a(leaf, Parameter))
         read_norms(look, values, self._note)
 
     def _note(self, norms: dict[int, float]) -> None:
@@ -88,16 +89,10 @@ class NoGradients(StepWatch):
 
     def _judge(self, look: Look) -> None:
         optimizer, names = self._optimizer(), Namespace(list(stack.frames()))
-        held = {id(parameter) for other in names.optimizers for parameter in trained_by(other)}
-        own, moved = (
-            set(map(id, self._parameters())),
-            {key for key, norms in self._norms.items() if len(set(norms)) > 1},
-        )
-        trained = moved | (held & self._norms.keys() - own)
-        left = {key for key in self._shapes if key not in trained and len(self._norms[key]) >= _STEPS}
-        own_shapes = sorted(tuple(parameter.shape) for parameter in self._parameters())
-        is_its_twin = len(left) > 1 and sorted(self._shapes[key] for key in left) == own_shapes
-        if optimizer is not None and left and not own & moved and (not trained or is_its_twin):
+        held = [parameter for other in names.optimizers if other is not optimizer for parameter in trained_by(other)]
+        is_trained = any(len(set(norms)) > 1 for norms in self._norms.values()) or self._norms.keys() & map(id, held)
+        left = {key for key in self._receivers if len(self._norms[key]) >= _STEPS}
+        if optimizer is not None and left and not is_trained and not any(map(_is_a_shard, held + self._parameters())):
             known = [name for key, name in names.weights.items() if key in left][:3]
             receivers = listing(known, total=len(left)) if known else "other parameters"
             look.warn(
@@ -170,8 +165,14 @@ class Uncleared(StepWatch):
             look.warn(
                 f"the gradients of {Namespace(list(stack.frames())).label_of(optimizer)} are not cleared between its "
                 "steps, so each step also applies all the earlier gradients.",
-                "Call the optimizer's zero_grad() after each step().",
+                "Call its zero_grad() before the backward() of its own loss, or before the first of those that you "
+                "accumulate for one step.",
             )
+
+
+def _is_a_shard(parameter: Tensor) -> bool:
+    """Then the graph has another tensor in its place."""
+    return internals.tensors.is_a_wrapper(parameter) or internals.tensors.is_flattened_by_fsdp(parameter)
 
 
 def _versions_of(optimizer: Optimizer) -> list[int | None]:

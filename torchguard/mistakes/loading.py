@@ -34,36 +34,42 @@ def check(look: Look, module: Module, checkpoint: Any, result: Any) -> None:
 
 def _cure_for_nesting(items: dict[str, Any], wanted: set[str]) -> str | None:
     inner = {key: {name for name, _ in items_of(value) or () if type(name) is str} for key, value in items.items()}
+    cures = {f"checkpoint[{literal(key)}]": _cure_for_a_prefix(names, wanted) for key, names in inner.items()}
     holders = [f"checkpoint[{literal(key)}]" for key, names in inner.items() if 2 * len(wanted & names) > len(wanted)]
-    return f"The weights are one level down. Pass {listing(holders, 'or')}." if holders else None
+    if holders:
+        return f"The weights are one level down. Pass {listing(holders, 'or')}."
+    prefixed = [holder for holder, cure in cures.items() if cure]
+    return (
+        f"The weights are one level down, so set checkpoint = {listing(prefixed, 'or')}. {cures[prefixed[0]]}"
+        if prefixed
+        else None
+    )
 
 
 def _cure_for_a_prefix(given: set[str], wanted: set[str]) -> str | None:
-    if extra := _prefixes(given, wanted):
-        return (
-            f"The keys match without the prefix {listing(extra, 'or')}. Take it off first: "
-            f"torch.nn.modules.utils.consume_prefix_in_state_dict_if_present(checkpoint, {_the_one(extra)})"
-        )
-    if lacking := _prefixes(wanted, given):
-        return (
-            f"The keys match with the prefix {listing(lacking, 'or')}. Put it on first: "
-            f"checkpoint = {{{_the_one(lacking)} + key: value for key, value in checkpoint.items()}}"
-        )
-    return None
+    extra, lacking = _prefixes(given, wanted), _prefixes(wanted, given)
+    matches = extra or lacking
+    if not matches:
+        return None
+    prefix = next(iter(matches)) if len(matches) == 1 else "the_prefix_that_you_mean"  # the student's, or the teacher's
+    cure = (
+        f"Take it off first: torch.nn.modules.utils.consume_prefix_in_state_dict_if_present(checkpoint, {prefix})"
+        if extra
+        else f"Put it on first: checkpoint = {{{prefix} + key: value for key, value in checkpoint.items()}}"
+    )
+    count = f"{'up to ' * (len(matches) > 1)}{max(matches.values()):,} of the model's {len(wanted):,} keys match"
+    rest = " The others would still not load, so read the result's missing_keys." * (
+        max(matches.values()) < len(wanted)
+    )
+    return f"{'Without' if extra else 'With'} the prefix {listing(list(matches), 'or')}, {count}.{rest} {cure}"
 
 
-def _the_one(prefixes: list[str]) -> str:
-    """Only the user knows whether it is the student or the teacher."""
-    return "the_prefix_that_you_mean" if prefixes[1:] else prefixes[0]
-
-
-def _prefixes(long_keys: Collection[str], short_keys: set[str]) -> list[str]:
-    """The best, as literals, if they account for most of the short keys. Many that do equally well tell nothing."""
+def _prefixes(long_keys: Collection[str], short_keys: set[str]) -> dict[str, int]:
+    """As literals, those that account for most of the short keys, with their counts. Many such tell nothing."""
     splits = ((key[: dot.end()], key[dot.end() :]) for key in long_keys for dot in re.finditer(r"\.", key))
     matches = collections.Counter(prefix for prefix, rest in splits if rest in short_keys)
-    most = max(matches.values(), default=0)
-    best = sorted(literal(prefix) for prefix, count in matches.items() if count == most)
-    return best if 2 * most > len(short_keys) and len(best) <= _MOST_READINGS else []
+    good = {literal(prefix): count for prefix, count in sorted(matches.items()) if 2 * count > len(short_keys)}
+    return good if len(good) <= _MOST_READINGS else {}
 
 
 def _tries_again() -> bool:

@@ -9,6 +9,7 @@ from typing import Any, Callable, Iterable, List, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer  # type: ignore[attr-defined,unused-ignore]
 
 from ..messages import notes
 from ..messages.text import Fact, compose, whereabouts
@@ -25,6 +26,7 @@ from ..state.policy import Policy
 Then = Callable[[List[float]], None]
 
 _MOST_PASSES = 100
+_MOST_WATCHES = 16  # each adds to the depth of the stack, and a program may have an optimizer for each parameter
 
 
 class Look:
@@ -135,8 +137,9 @@ class BackwardWatch:
 
     def __init__(self) -> None:
         self._patches, self._passes_left = Patches(), _MOST_PASSES
-        backward.watch(self._patches, self._run)
-        _watches.add(self)
+        if len(watches) < _MOST_WATCHES:
+            backward.watch(self._patches, self._run)
+            watches.add(self)
 
     @property
     def is_on(self) -> bool:
@@ -144,13 +147,16 @@ class BackwardWatch:
 
     def stop(self) -> None:
         self._patches.undo()
-        _watches.discard(self)
+        watches.discard(self)
 
     def before_backward(self, look: Look, roots: list[Any]) -> None:
         """`roots` are nodes."""
 
     def after_backward(self, look: Look) -> None:
         pass
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        """Of any optimizer."""
 
     def look(self, check: Callable[..., None], *args: Any) -> None:
         if self.is_on and not look(self.mistake, check, *args):
@@ -169,11 +175,11 @@ class BackwardWatch:
         return result
 
 
-_watches: set[BackwardWatch] = set()
+watches: set[BackwardWatch] = set()
 
 
 def stop_all() -> None:
-    for watch in list(_watches):
+    for watch in list(watches):
         watch.stop()
     with _delivering:
         readings.clear()

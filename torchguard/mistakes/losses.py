@@ -7,14 +7,16 @@ from typing import Any, Callable
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer  # type: ignore[attr-defined,unused-ignore]
 
 from ..introspect import modules
 from ..introspect.graphs import nodes_from, op_of
 from ..messages.text import number, summary
 from ..reroute.losses import NONE
 from ..rules.mistakes import Mistake
-from ..runtime import internals
+from ..runtime import internals, stack
 from ..runtime.calls import Args
+from ..runtime.stack import Site
 from ..runtime.tensors import PLAIN_TYPES
 from . import looking
 from .looking import BackwardWatch, Look, look, readable
@@ -136,7 +138,10 @@ def _values_for_nll_loss(look: Look, loss: Tensor, input: Tensor) -> None:
 
 
 class TrainedOn(BackwardWatch):
-    """Whether `nll_loss` is a term of the loss, and the only one to use its input. It may be half of a softmax."""
+    """Whether `nll_loss` is a term of the loss, the only one to use its input, and followed by a step.
+
+    Otherwise it may be half of a softmax that is written out, or the score of a saliency map.
+    """
 
     mistake = Mistake.NOT_LOG_PROBABILITIES
 
@@ -145,19 +150,27 @@ class TrainedOn(BackwardWatch):
         self._loss = _key_of(loss.grad_fn)
         self._is_a_softmax = _maker_of(input) == "softmax"
         self._extremes = _extremes_of(input)
+        self._backward_line: Site | None = None  # once a pass has gone through it
         super().__init__()
 
     def before_backward(self, look: Look, roots: list[Any]) -> None:
-        self.stop()
-        terms = nodes_from(roots, _MOST_NODES, lambda node, _: op_of(node) in _SUMS_AND_SCALES)
+        if self._backward_line is None and self._is_a_term_of(roots):
+            self._backward_line = stack.site()
+        elif self._backward_line != stack.site():  # or else it is accumulating
+            self.stop()
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        if self._backward_line is not None:
+            self.look(lambda look: look.read([self._extremes], self._judge))
+            self.stop()
+
+    def _is_a_term_of(self, roots: list[Any]) -> bool:
+        terms = nodes_from(roots, _MOST_NODES, lambda node, _: _sums_or_scales(node))
         loss = next((node for node in terms if _key_of(node) == self._loss), None)
-        if loss is None or next(modules.nearest_parameters(loss, _MOST_NODES), None) is None:
-            return
-        nodes = nodes_from(roots, _MOST_NODES)
+        nodes = [] if loss is None else nodes_from(roots, _MOST_NODES)
         uses = collections.Counter(used for node in nodes for used in internals.autograd.next_nodes(node))
-        inputs = nodes_from([loss], _NEAR, lambda node, _: node is loss or op_of(node) in _MOVES)
-        if all(uses[node] == 1 for node in inputs if node is not loss):
-            look.read([self._extremes], self._judge)
+        inputs = nodes_from([loss], _NEAR, lambda node, _: node is loss or op_of(node) in {*_MOVES, "softmax"})
+        return loss is not None and all(uses[node] == 1 for node in inputs if node is not loss)
 
     def _judge(self, extremes: list[float]) -> None:
         least, most = extremes
@@ -169,6 +182,12 @@ class TrainedOn(BackwardWatch):
                 else "If they are logits, use cross_entropy. If they are probabilities, take their logarithm.",
                 facts=self._facts,
             )
+
+
+def _sums_or_scales(node: Any) -> bool:
+    """1 minus the target's probability is a loss of its own, so adding a constant does not count."""
+    adds_a_constant = op_of(node) == "add" and None in internals.autograd.next_nodes(node)
+    return op_of(node) in _SUMS_AND_SCALES and not adds_a_constant
 
 
 def _key_of(node: Any) -> tuple[str, int]:

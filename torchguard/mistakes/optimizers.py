@@ -15,7 +15,7 @@ from ..runtime import internals, job, stack
 from ..samples.batches import BatchMemory
 from . import looking
 from .distributed import DdpWatch, EpochOrder
-from .gradients import NoGradients, StepWatch, Uncleared
+from .gradients import NoGradients, Uncleared
 from .looking import Look, look, read_norms, readable
 
 _LONGEST_GAP = 1000  # steps
@@ -25,38 +25,43 @@ class OptimizerWatch:
     def __init__(self, batches: BatchMemory, first_look: int) -> None:
         self._next_look, self._is_new = first_look, True
         self._order = EpochOrder(batches)
-        self._watches: list[StepWatch | DdpWatch] = []
+        self._idle: NoGradients | None = None
+        self._ddp: DdpWatch | None = None
         self._last_without_nan, self._has_nan = 0, False
 
     def after_step(self, optimizer: Optimizer, step: int) -> None:
         self._order.after_step()
         if looking.readings:
             looking.deliver_readings()
-        if self._watches:
-            for watch in self._watches:
+        if looking.watches:
+            for watch in list(looking.watches):
                 watch.after_step(optimizer)
-            self._watches = [watch for watch in self._watches if watch.is_on]
+        if self._ddp is not None and self._ddp.is_on:
+            self._ddp.after_step()
         if step >= self._next_look and not internals.autograd.is_in_backward() and looking.settings_for_a_look():
             self._next_look = min(2 * step, step + _LONGEST_GAP)
             self._look(optimizer, step)
 
     def _look(self, optimizer: Optimizer, step: int) -> None:
-        if not any(isinstance(watch, NoGradients) for watch in self._watches):
+        if self._idle is None or not self._idle.is_on:
             look(Mistake.WRONG_OPTIMIZER, self._follow_if_idle, optimizer)  # a notebook may replace its model later
         if self._is_new:
             self._is_new = False
             look(Mistake.UNCLEARED_GRADIENTS, self._follow_the_gradients, optimizer)
             if job.has_other_ranks():
-                look(Mistake.DDP_BYPASSED, lambda _: self._watches.append(DdpWatch(_with_gradients(optimizer))))
+                look(Mistake.DDP_BYPASSED, self._follow_ddp, optimizer)
         look(Mistake.NAN_WEIGHTS, self._look_for_nan, optimizer, step)
 
     def _follow_if_idle(self, look: Look, optimizer: Optimizer) -> None:
         if not _with_gradients(optimizer):
-            self._watches.append(NoGradients(optimizer))
+            self._idle = NoGradients(optimizer)
 
     def _follow_the_gradients(self, look: Look, optimizer: Optimizer) -> None:
         if parameters := _with_gradients(optimizer):
-            self._watches.append(Uncleared(optimizer, parameters))
+            Uncleared(optimizer, parameters)
+
+    def _follow_ddp(self, look: Look, optimizer: Optimizer) -> None:
+        self._ddp = DdpWatch(_with_gradients(optimizer))
 
     def _look_for_nan(self, look: Look, optimizer: Optimizer, step: int) -> None:
         if look.active.finite or self._has_nan:
