@@ -1,6 +1,7 @@
 """Each scene makes one mistake, and is silent once it follows the advice. `tests/programs` has the look-alikes."""
 
 import collections
+import gc
 import traceback
 
 import pytest
@@ -229,6 +230,32 @@ def test_optimizers_that_last_one_step_are_soon_left_alone(monkeypatch):
     assert calls[0] and not calls[1]
 
 
+def test_the_losses_are_unwrapped_between_looks_and_a_later_line_is_still_seen():
+    model, plain = mlp("cpu"), torch._C._nn.cross_entropy_loss
+    optimizer = optim.SGD(model.parameters(), 0.1)
+    with torchguard.guard() as report:
+        train(model, functional.cross_entropy, optimizer, steps=20)
+        assert torch._C._nn.cross_entropy_loss is plain
+        train(model, lambda out, y: functional.cross_entropy(out.softmax(1), y), optimizer, steps=20)
+        assert report.mistakes == {"double_activation": 1} and torch._C._nn.cross_entropy_loss is plain
+        del optimizer
+        gc.collect()
+        assert torch._C._nn.cross_entropy_loss is not plain
+
+
+@pytest.mark.slow
+def test_unwrapping_makes_no_compiled_loss_compile_again(fresh_compiler):
+    def loss_of(out, y):
+        with_logits = functional.binary_cross_entropy_with_logits(out[:, 0], y.float())
+        return nn.CrossEntropyLoss()(out, y) + functional.nll_loss(out.log_softmax(1), y) + with_logits
+
+    with torchguard.guard():
+        train(mlp("cpu"), torch.compile(loss_of, backend="aot_eager"), steps=2)
+        graphs = fresh_compiler["stats"]["unique_graphs"]
+        train(mlp("cpu"), torch.compile(loss_of, backend="aot_eager"), steps=40)
+    assert fresh_compiler["stats"]["unique_graphs"] == graphs > 0
+
+
 def test_nothing_is_hooked_while_the_family_is_skipped_or_after_uninstall():
     def hooked():
         from torch.optim.optimizer import _global_optimizer_post_hooks as hooks
@@ -240,6 +267,7 @@ def test_nothing_is_hooked_while_the_family_is_skipped_or_after_uninstall():
     assert hooked() == plain
     torchguard.enable()
     no_zero_grad("cpu", True)
+    gc.collect()
     assert all(now != before for now, before in zip(hooked(), plain)) and torch.autograd._engine_run_backward is entry
     torchguard.uninstall()
     assert hooked() == plain

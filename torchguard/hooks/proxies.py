@@ -75,6 +75,19 @@ def replace(op_path: str, serve: Serve) -> None:
         _patches.on_undo(lambda: setattr(original, "__module__", None))
 
 
+def switch_for(op_path: str) -> Callable[[bool], None]:
+    """After `replace`: a function that puts the wrapper in place or takes it away, unless another has come since."""
+    path, _, name = op_path.rpartition(".")
+    owner = internals.names.lookup(path)
+    wrapper = getattr(owner, name)
+
+    def switch(is_on: bool) -> None:
+        if getattr(owner, name) is (wrapper.__wrapped__ if is_on else wrapper):
+            setattr(owner, name, wrapper if is_on else wrapper.__wrapped__)
+
+    return switch
+
+
 def restore() -> None:
     _patches.undo()
 

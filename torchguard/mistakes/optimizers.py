@@ -29,7 +29,8 @@ class OptimizerWatch:
         self._ddp: DdpWatch | None = None
         self._last_without_nan, self._has_nan = 0, False
 
-    def after_step(self, optimizer: Optimizer, step: int) -> None:
+    def after_step(self, optimizer: Optimizer, step: int) -> bool:
+        """Whether it was time for a look."""
         self._order.after_step()
         if looking.readings:
             looking.deliver_readings()
@@ -38,9 +39,11 @@ class OptimizerWatch:
                 watch.after_step(optimizer)
         if self._ddp is not None and self._ddp.is_on:
             self._ddp.after_step()
-        if step >= self._next_look and not internals.autograd.is_in_backward() and looking.settings_for_a_look():
-            self._next_look = min(2 * step, step + _LONGEST_GAP)
-            self._look(optimizer, step)
+        if step < self._next_look or internals.autograd.is_in_backward() or not looking.settings_for_a_look():
+            return False
+        self._next_look = min(2 * step, step + _LONGEST_GAP)
+        self._look(optimizer, step)
+        return True
 
     def _look(self, optimizer: Optimizer, step: int) -> None:
         if self._idle is None or not self._idle.is_on:

@@ -82,8 +82,10 @@ class BatchMemory:
             return list(self._recent)
 
     def latest(self) -> Batch | None:
-        with self._lock:
+        try:
             return self._recent[-1] if self._recent else None
+        except IndexError:  # another thread has just emptied it. A lock would cost every step more
+            return None
 
     def pass_of(self, iterator: Any) -> Pass:
         key = id(iterator)
