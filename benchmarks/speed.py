@@ -38,9 +38,7 @@ PLAIN = {"plain": contextlib.nullcontext}
 
 def row(name, budget, seconds, ratios):
     cells = "  ".join(f"{variant} {ratio:.3f}x" for variant, ratio in ratios.items())
-    print(
-        f"{name:<37}{seconds * 1e3:>10.4f} ms  {f'(budget {budget:.2f}x)' if budget else '':<14}  {cells}", flush=True
-    )
+    print(f"{name:<37}{seconds * 1e3:>10.4f} ms  {f'(budget {budget:g}x)' if budget else '':<14}  {cells}", flush=True)
 
 
 def compiled_transformer(device):
