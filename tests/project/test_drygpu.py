@@ -44,9 +44,10 @@ def test_memory_is_finite():
 
 @since(2, 4)
 def test_memory_can_be_taken_behind_torchs_back(stand_in):
-    with stand_in.occupied(79 << 30), pytest.raises(RuntimeError, match="out of memory"):
-        empty(2 << 30, dtype=torch.uint8)
-    empty(2 << 30, dtype=torch.uint8)
+    free, _ = torch.cuda.mem_get_info()  # a failed backward pass may not yet have let go of all that it had
+    with stand_in.occupied(free - (1 << 30)), pytest.raises(RuntimeError, match="out of memory"):
+        empty(8 << 30, dtype=torch.uint8)
+    empty(8 << 30, dtype=torch.uint8)
 
 
 @since(2, 4)
