@@ -182,6 +182,8 @@ def test_waits_added_to_a_training_step(length, skip, added, gpu_values, stand_i
     waits()
     plain = waits()
     torchguard.enable(skip=skip)
+    for _ in range(4):  # in which it looks for mistakes
+        waits()
     assert waits() - plain == added
 
 

@@ -125,15 +125,15 @@ def a_smoothed_binary_mask():
 
 @scene("_label_is_minus_1", "compute no loss where that leaves no label", classify([0, -1], 3))
 def a_split_without_labels():
-    batches = [torch.full((8,), -1), with_every_fifth(-1)]
+    batches = [torch.tensor([-1] * 8), with_every_fifth(-1)]
     yield classify(batches[0], 3)
-    assert all(classify(labels, 3, ignore_index=-1)().isfinite() for labels in batches if (labels != -1).any())
+    assert all(torch.isfinite(classify(labels, 3, ignore_index=-1)()) for labels in batches if (labels != -1).any())
 
 
 @scene("_label_is_rare", "no label 0, subtract (1)", classify([*range(31), 102], 102))
 def many_classes_from_one():
     found = yield classify([*range(1, 32), 102], 102)
-    assert classify(torch.arange(1, 103) - int(found[1]), 102)().isfinite()
+    assert torch.isfinite(classify(torch.arange(1, 103) - int(found[1]), 102)())
 
 
 @scene("_label_is_255", r"unlabelled, pass ignore_index=(255)", classify([0, 255], 3, ignore_index=2))
