@@ -6,7 +6,7 @@ begins, but an optimizer's step or another loss does.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.optim import Optimizer  # type: ignore[attr-defined,unused-ignore]
 
@@ -22,18 +22,27 @@ _MOST_TRIED = 20  # of optimizers, losses and edges
 _MOST_NODES = 5000
 
 
+class OtherLoss(NamedTuple):
+    name: str | None  # only if it is proven to have had its backward pass
+    shared: list[Edge]
+    is_since_the_last_step: bool = False
+
+
 def about(text: str, call: FailedCall) -> str | None:
     graph = FailedGraph(call)
+    other_loss = _other_loss(graph)
     # First, since a forward pass on another thread has numbers of its own, and may only look old.
-    if since_the_last_step := _of_two_losses(graph, max(map(steps.next_node_after, steps.optimizers()), default=0)):
-        return since_the_last_step
+    if other_loss is not None and other_loss.is_since_the_last_step:
+        return _advice_for_two(graph, other_loss.name, other_loss.shared)
     crossed = [(each, _with_a_freed_part(graph.edges_across(each))) for each in steps.optimizers()[:_MOST_TRIED]]
     crossed = [(optimizer, edges) for optimizer, edges in crossed if edges]
     for optimizer, edges in crossed:
         if trains_any_behind(optimizer, edges):
             return _of_an_earlier_step(graph, optimizer, edges)
-    if (two_losses := _of_two_losses(graph)) or not crossed:
-        return two_losses or _of_a_likely_state(graph)
+    if other_loss is not None:
+        return _advice_for_two(graph, other_loss.name, other_loss.shared)
+    if not crossed:
+        return _of_a_likely_state(graph)
     optimizer, edges = crossed[0]
     if any(trains_any_behind(other, edges) for other in graph.names.optimizers):  # and has yet to step, as in a GAN
         return _advice_for_two(graph, None, edges)
@@ -61,8 +70,8 @@ def _of_an_earlier_step(graph: FailedGraph, optimizer: Optimizer, edges: list[Ed
     )
 
 
-def _of_two_losses(graph: FailedGraph, first_node: int = 0) -> str | None:
-    """Given `first_node`, only for a loss from there on that is proven to have had its backward pass."""
+def _other_loss(graph: FailedGraph) -> OtherLoss | None:
+    """The latest that shares a freed part of the graph."""
     own = set(graph.nodes)
     losses = [(name, each.grad_fn) for name, each in graph.variables if each.numel() == 1 and each.grad_fn not in own]
     unproven = None
@@ -70,11 +79,11 @@ def _of_two_losses(graph: FailedGraph, first_node: int = 0) -> str | None:
         apart = list(nodes_from([loss], follows=lambda _, edge: edge[0] not in own))
         shared = _with_a_freed_part([edge for node in apart for edge in next_edges(node) if edge[0] in own])
         # A metric shares the graph too, but no backward pass has been through it.
-        if shared and sequence_number(loss) >= first_node and any(map(_is_freed, apart)):
-            return _advice_for_two(graph, name, shared)
-        if shared and not first_node and not any(map(internals.autograd.stored_values, apart)):
-            unproven = shared
-    return None if unproven is None else _advice_for_two(graph, None, unproven)
+        if shared and any(map(_is_freed, apart)):
+            return OtherLoss(name, shared, sequence_number(loss) >= steps.next_node_after_all())
+        if shared and not any(map(internals.autograd.stored_values, apart)):
+            unproven = OtherLoss(None, shared)
+    return unproven
 
 
 def _advice_for_two(graph: FailedGraph, other: str | None, shared: list[Edge]) -> str:

@@ -133,7 +133,7 @@ def _has_a_graph(place: Place, name: str) -> bool:
 
 
 def _of_the_variables(names: Namespace) -> str | None:
-    first = max(map(steps.next_node_after, steps.optimizers()), default=0)
+    first = steps.next_node_after_all()
     made = [(sequence_number(tensor.grad_fn), name, tensor) for name, tensor in names.tensors if tensor.grad_fn]
     if recent := [each for each in made if each[0] >= first]:
         _, name, tensor = max(recent, key=lambda each: each[0])

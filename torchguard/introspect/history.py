@@ -19,7 +19,7 @@ from ..runtime.stack import Site
 from ..runtime.tensors import PLAIN_TYPES, is_dense
 from ..state.internal_errors import unless_it_fails
 from . import operands, source
-from .model_tree import trained_by
+from .model_tree import with_gradients
 
 _MOST_LINES = 100_000
 _MOST_WRITES = 20_000
@@ -64,7 +64,7 @@ class LineHistory(threading.local):
         if (optimizer := internals.training.optimizer_stepping_in(frame)) is not None:
             site = stack.site()
             with internals.modes.unobserved():
-                stepped = [own for own in trained_by(optimizer) if own.is_leaf and own.grad is not None]
+                stepped = with_gradients(optimizer)
             for parameter in stepped:
                 self._note_write(parameter, site)
 

@@ -150,3 +150,7 @@ def _unwrapped(model: Module) -> Module:
 def trained_by(optimizer: Optimizer) -> list[Tensor]:
     groups = attributes_of(optimizer).get("param_groups", ())  # a wrapper has none of its own
     return [parameter for group in groups for parameter in group["params"]]
+
+
+def with_gradients(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for parameter in trained_by(optimizer) if parameter.is_leaf and parameter.grad is not None]

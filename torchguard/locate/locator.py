@@ -175,9 +175,10 @@ class Locator:
         if event == "c_exception":
             self.last_raised = _sites(frame), _builtin_name(frame, arg)
         elif event.endswith("return"):
-            _note_return(frame, arg if event == "c_return" else None)
-            just_failed = self.probe(frame, builtin=arg if event == "c_return" else None)
-            if just_failed and not _enters_or_exits(frame, arg if event == "c_return" else None):
+            builtin = arg if event == "c_return" else None
+            _note_return(frame, builtin)
+            just_failed = self.probe(frame, builtin)
+            if just_failed and not _enters_or_exits(frame, builtin):
                 self.raise_found()
         elif not stack.is_plumbing(file):
             self.probe(running)

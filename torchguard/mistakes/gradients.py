@@ -14,13 +14,13 @@ from torch.nn import Parameter
 from torch.optim import Optimizer  # type: ignore[attr-defined,unused-ignore]
 
 from ..introspect.graphs import leaves_from
-from ..introspect.model_tree import trained_by
+from ..introspect.model_tree import trained_by, with_gradients
 from ..introspect.namespace import Namespace
 from ..introspect.objects import is_a
 from ..messages.text import listing
 from ..rules.mistakes import Mistake
 from ..runtime import internals, stack
-from .looking import BackwardWatch, Look, read_norms, readable
+from .looking import BackwardWatch, Look, read_norms, readable, readable_by_id
 
 _STEPS = 2  # that have to bear out what the first suggested
 _PASSES_READ_FOR_A_STEP = 4
@@ -69,7 +69,7 @@ class NoGradients(StepWatch):
         if self._passes > _PASSES_READ_FOR_A_STEP:
             return
         own, leaves = set(map(id, self._parameters())), list(leaves_from(roots))
-        values = {id(leaf): value for leaf in leaves if (value := readable(leaf)) is not None}
+        values = readable_by_id(leaves)
         if not own or own & values.keys() or len(values) < len(leaves):
             return self.stop()
         self._receivers.update(id(leaf) for leaf in leaves if is_a(leaf, Parameter))
@@ -80,12 +80,11 @@ class NoGradients(StepWatch):
             self._norms[key].append(norm)
 
     def _at_step(self, look: Look, optimizer: Optimizer) -> None:
-        if not self._passes or any(own.is_leaf and own.grad is not None for own in trained_by(optimizer)):
+        if not self._passes or with_gradients(optimizer):
             return self.stop()
         self._passes = 0
         # It may take the gradients from elsewhere, as one with a copy of the weights in float32 does.
-        values = {id(own): value for own in trained_by(optimizer) if (value := readable(own)) is not None}
-        read_norms(look, values, self._note)
+        read_norms(look, readable_by_id(trained_by(optimizer)), self._note)
 
     def _judge(self, look: Look) -> None:
         optimizer, names = self._optimizer(), Namespace(list(stack.frames()))
@@ -113,8 +112,8 @@ class Uncleared(StepWatch):
 
     mistake = Mistake.UNCLEARED_GRADIENTS
 
-    def __init__(self, optimizer: Optimizer, with_gradients: list[Tensor]) -> None:
-        self._followed = set(map(id, with_gradients))
+    def __init__(self, optimizer: Optimizer, followed: list[Tensor]) -> None:
+        self._followed = set(map(id, followed))
         # Another's may keep momentum in the gradients, or gather them over several calls before it acts.
         self._is_torchs = type(optimizer).__module__.startswith("torch.")
         self._versions = _versions_of(optimizer)

@@ -33,17 +33,17 @@ def check(look: Look, module: Module, checkpoint: Any, result: Any) -> None:
 
 
 def _cure_for_nesting(items: dict[str, Any], wanted: set[str]) -> str | None:
-    inner = {key: {name for name, _ in items_of(value) or () if type(name) is str} for key, value in items.items()}
-    cures = {f"checkpoint[{literal(key)}]": _cure_for_a_prefix(names, wanted) for key, names in inner.items()}
-    holders = [f"checkpoint[{literal(key)}]" for key, names in inner.items() if 2 * len(wanted & names) > len(wanted)]
-    if holders:
+    inner = {
+        f"checkpoint[{literal(key)}]": {name for name, _ in items_of(value) or () if type(name) is str}
+        for key, value in items.items()
+    }
+    if holders := [holder for holder, names in inner.items() if 2 * len(wanted & names) > len(wanted)]:
         return f"The weights are one level down. Pass {listing(holders, 'or')}."
-    prefixed = [holder for holder, cure in cures.items() if cure]
-    return (
-        f"The weights are one level down, so set checkpoint = {listing(prefixed, 'or')}. {cures[prefixed[0]]}"
-        if prefixed
-        else None
-    )
+    cures = {holder: cure for holder, names in inner.items() if (cure := _cure_for_a_prefix(names, wanted))}
+    if not cures:
+        return None
+    holders = list(cures)
+    return f"The weights are one level down, so set checkpoint = {listing(holders, 'or')}. {cures[holders[0]]}"
 
 
 def _cure_for_a_prefix(given: set[str], wanted: set[str]) -> str | None:
@@ -57,10 +57,9 @@ def _cure_for_a_prefix(given: set[str], wanted: set[str]) -> str | None:
         if extra
         else f"Put it on first: checkpoint = {{{prefix} + key: value for key, value in checkpoint.items()}}"
     )
-    count = f"{'up to ' * (len(matches) > 1)}{max(matches.values()):,} of the model's {len(wanted):,} keys match"
-    rest = " The others would still not load, so read the result's missing_keys." * (
-        max(matches.values()) < len(wanted)
-    )
+    most = max(matches.values())
+    count = f"{'up to ' if len(matches) > 1 else ''}{most:,} of the model's {len(wanted):,} keys match"
+    rest = " The others would still not load, so read the result's missing_keys." if most < len(wanted) else ""
     return f"{'Without' if extra else 'With'} the prefix {listing(list(matches), 'or')}, {count}.{rest} {cure}"
 
 

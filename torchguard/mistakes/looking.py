@@ -19,7 +19,6 @@ from ..runtime.backward import BackwardPass
 from ..runtime.patching import Patches
 from ..runtime.tensors import holds_its_data
 from ..state import policy
-from ..state.internal_errors import absorb
 from ..state.log import tell_once
 from ..state.policy import Policy
 
@@ -102,10 +101,7 @@ def _safely(work: Callable[..., None], *args: Any) -> bool:
         with policy.own_work(), internals.modes.unobserved(), torch.no_grad():
             work(*args)
     except Exception as error:
-        if device.is_kernel_failure(error):
-            raise
-        if not device.is_out_of_memory(error):
-            absorb(error, "looking for mistakes")
+        device.absorb_unless_a_kernel_failed(error, "looking for mistakes")
         return False
     return True
 
@@ -115,6 +111,10 @@ def readable(tensor: Tensor) -> Tensor | None:
     tensor = internals.tensors.local_part(tensor)
     is_ordinary = holds_its_data(tensor) and tensor.is_floating_point() and tensor.element_size() > 1
     return tensor if is_ordinary and tensor.device.type in ("cpu", "cuda") else None
+
+
+def readable_by_id(tensors: Iterable[Tensor]) -> dict[int, Tensor]:
+    return {id(tensor): values for tensor in tensors if (values := readable(tensor)) is not None}
 
 
 def read_norms(look: Look, tensors: dict[int, Tensor], then: Callable[[dict[int, float]], None]) -> None:

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import math
 
-from torch import Tensor
 from torch.optim import Optimizer  # type: ignore[attr-defined,unused-ignore]
 
-from ..introspect.model_tree import trained_by
+from ..introspect.model_tree import with_gradients
 from ..introspect.namespace import Namespace
 from ..messages.text import listing
 from ..rules.mistakes import Mistake
@@ -16,7 +15,7 @@ from ..samples.batches import BatchMemory
 from . import looking
 from .distributed import DdpWatch, EpochOrder
 from .gradients import NoGradients, Uncleared
-from .looking import Look, look, read_norms, readable
+from .looking import Look, look, read_norms, readable_by_id
 
 _LONGEST_GAP = 1000  # steps
 
@@ -56,20 +55,20 @@ class OptimizerWatch:
         look(Mistake.NAN_WEIGHTS, self._look_for_nan, optimizer, step)
 
     def _follow_if_idle(self, look: Look, optimizer: Optimizer) -> None:
-        if not _with_gradients(optimizer):
+        if not with_gradients(optimizer):
             self._idle = NoGradients(optimizer)
 
     def _follow_the_gradients(self, look: Look, optimizer: Optimizer) -> None:
-        if parameters := _with_gradients(optimizer):
+        if parameters := with_gradients(optimizer):
             Uncleared(optimizer, parameters)
 
     def _follow_ddp(self, look: Look, optimizer: Optimizer) -> None:
-        self._ddp = DdpWatch(_with_gradients(optimizer))
+        self._ddp = DdpWatch(with_gradients(optimizer))
 
     def _look_for_nan(self, look: Look, optimizer: Optimizer, step: int) -> None:
         if look.active.finite or self._has_nan:
             return
-        weights = {id(own): values for own in _with_gradients(optimizer) if (values := readable(own)) is not None}
+        weights = readable_by_id(with_gradients(optimizer))
 
         def judge(norms: dict[int, float]) -> None:
             spoilt = [key for key, norm in norms.items() if math.isnan(norm)]
@@ -92,7 +91,3 @@ def _warn_of_nan(look: Look, spoilt: list[int], total: int, step: int, before: i
         'Run again with finite="step", which stops before the weights are spoilt and says where the NaN came from.',
         facts=[("weights", listing(names, total=len(spoilt)))] if names else [],
     )
-
-
-def _with_gradients(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for parameter in trained_by(optimizer) if parameter.is_leaf and parameter.grad is not None]

@@ -93,8 +93,6 @@ class FallbackCall:
         if plan is None:
             return self.untouched()
         sizes, bug, fallback = plan
-        reason = _reason_for(bug, fallback)
-        reason.facts[:0] = internal_errors.attempt(sizes.facts) or ()
         if bug.shows_in_result and (self.call.on_cpu or (self.policy.wait and not device.is_capturing())):
             result = self.untouched()
             if not internal_errors.attempt(lambda: self.went_wrong(sizes, result), f"checking {self.rule.name}"):
@@ -104,14 +102,16 @@ class FallbackCall:
             if sizes.is_likely_wrong:
                 warn_of_escape(self.policy, bug, self.invocation())
             return self.untouched()
-        elif bug.fails_with:
+        reason = _reason_for(bug, fallback)
+        reason.facts[:0] = internal_errors.attempt(sizes.facts) or ()
+        if bug.fails_with:
             try:
                 return self.untouched()
             except RuntimeError as error:
                 if not re.search(bug.fails_with, str(error)) or device.is_capturing():
                     raise
                 reason.facts.append(("error", first_line(error)))
-        elif not bug.is_certain and (self.policy.strict or fallback is None):
+        elif not (bug.shows_in_result or bug.is_certain) and (self.policy.strict or fallback is None):
             if fallback is None:
                 messages.warn_of_risk(self.policy, self.rule.name, self.invocation(), reason)
             return self.untouched()

@@ -10,7 +10,7 @@ from typing import Any, Callable, Iterator
 
 import torch
 
-from ..state.internal_errors import is_interruption, unless_it_fails
+from ..state.internal_errors import absorb, is_interruption, unless_it_fails
 from . import internals
 from .patching import Patches
 
@@ -41,6 +41,14 @@ def is_kernel_failure(error: BaseException) -> bool:
     if not _is_a_device_error(error):
         return False
     return not (is_out_of_memory(error) or is_broken_capture(error) or is_interruption(error))
+
+
+def absorb_unless_a_kernel_failed(error: Exception, task: str) -> None:
+    """For our own ops. A kernel's failure is the program's, and a lack of memory is nobody's fault."""
+    if is_kernel_failure(error):
+        raise error
+    if not is_out_of_memory(error):
+        absorb(error, task)
 
 
 def take_pending_error(device: torch.device = CURRENT, *, wait: bool = False) -> RuntimeError | None:

@@ -44,6 +44,11 @@ def next_node_after(optimizer: Optimizer) -> int:
     return 0 if record is None else record.next_node
 
 
+def next_node_after_all() -> int:
+    """As `next_node_after`, for the latest step of any optimizer."""
+    return max(map(next_node_after, optimizers()), default=0)
+
+
 def optimizers() -> list[Optimizer]:
     """Those that have stepped, and are still alive."""
     return [optimizer for record in list(_records.values()) if (optimizer := record.optimizer()) is not None]

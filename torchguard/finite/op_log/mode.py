@@ -12,7 +12,6 @@ from ...runtime import call_sites, device, internals, stack
 from ...runtime.call_sites import CallSite
 from ...runtime.calls import Args, Options, current_policy
 from ...runtime.tensors import tensors_in
-from ...state.internal_errors import absorb
 from ...state.policy import FiniteLevel
 from .. import ops
 from . import BY_HAND, MEASURED, Extremes, LoggedInput, OpCall, OpLog, extremes_of, info_of, storage_of
@@ -234,8 +233,5 @@ def out_of_sight(has_company: bool, step: Callable[..., Any], *args: Any) -> Any
             with internals.modes.no_torch_dispatch():
                 return step(*args)
     except Exception as error:
-        if device.is_kernel_failure(error):
-            raise
-        if not device.is_out_of_memory(error):
-            absorb(error, "logging an op's result")
+        device.absorb_unless_a_kernel_failed(error, "logging an op's result")
         return None
