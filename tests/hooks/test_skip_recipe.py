@@ -1,5 +1,7 @@
 """The recipe for skipping a batch under DDP."""
 
+import re
+
 import pytest
 
 from ..support import ROOT, since
@@ -12,4 +14,4 @@ def test_no_rank_hangs_wherever_the_error_comes():
     finished = torchrun(ROOT / "tests" / "skip_recipe_job.py")
     assert finished.returncode == 0, finished.stderr
     assert finished.stdout.count("wrong: []") == 2, finished.stdout
-    assert "Timed out" in finished.stdout.partition("alone:")[2]
+    assert re.search("alone:.*(Timed out|timeout)", finished.stdout), finished.stdout  # gloo has several wordings
