@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 import traceback
-from typing import Callable, Optional, Protocol
+from typing import Callable, Optional
 
 from . import features
 from .checks.postmortem import postmortem
@@ -35,11 +35,17 @@ _MOST_IN_A_GROUP = 15  # as many as Python shows
 _spent: dict[int, tuple[int, float]] = {}  # errors and seconds, by the hash of an error's type and traceback
 
 
-class Observer(Protocol):
-    """It hears of a failure once the explainers have spoken, as the report file does."""
+class Observer:
+    """It hears of a failure, as the report file does."""
+
+    def before_explaining(self, error: BaseException) -> None:
+        """An uncaught error, in any thread or in a notebook."""
 
     def saw_uncaught(self, error: BaseException) -> None:
-        """In any thread, or in a notebook."""
+        """The same, once the explainers have spoken."""
+
+    def saw_abort(self) -> None:
+        """The process is about to die of it."""
 
     def saw_unraised(self, error: BaseException) -> None:
         """A kernel's failure that came to light only at an abort or at exit."""
@@ -188,6 +194,8 @@ class _FailureHandler:
         return notes.own_notes(error)
 
     def before_traceback(self, error: BaseException, has_ended: bool) -> None:
+        for observer in observers:
+            attempt(functools.partial(observer.before_explaining, error), "writing the report")
         explain(error)
         if has_ended and error is uncaught_error() and _has_other_threads():
             _finish_at_exit()
@@ -210,6 +218,8 @@ class _FailureHandler:
         postmortem.mark_as_shown(_texts_of(error))
 
     def at_abort(self) -> None:
+        for observer in observers:
+            attempt(observer.saw_abort, "writing the report")
         with policy.own_work():
             attempt(postmortem.examine_at_abort)
         _say_the_last_words()

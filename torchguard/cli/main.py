@@ -32,6 +32,12 @@ def _parser() -> argparse.ArgumentParser:
     runner.add_argument("--skip", action="append", default=[], metavar="NAMES", help="rules or families, with commas")
     runner.add_argument("--report", action="store_true", help="print what the guard did, at exit")
     runner.add_argument("--report-file", metavar="PATH", help="write the same as JSON, with a file for each rank")
+    runner.add_argument(
+        "--stall",
+        type=_seconds,
+        metavar="SECONDS",
+        help="say what each process is doing after that long without progress",
+    )
     runner.add_argument("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
     runner.add_argument("target", nargs=argparse.REMAINDER, help="the script, module or command, and its own arguments")
 

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from ..introspect import objects
+from ..messages.amounts import GIB, MIB
 from ..runtime import device, internals
 from ..state.internal_errors import unless_it_fails
-
-MIB, GIB = 1 << 20, 1 << 30
 
 _UNITS = {"bytes": 1, "KiB": 1 << 10, "MiB": MIB, "GiB": GIB}
 _SIZE = r"([\d.]+) (bytes|[KMG]iB)"
@@ -144,12 +143,6 @@ def blocks_on(gpu: int) -> Blocks | None:
         idle_in_private_pools=sum(segment["total_size"] - segment["active_size"] for segment in private),
         are_expandable=any(segment["is_expandable"] for segment in segments),
     )
-
-
-def amount(size: float) -> str:
-    if size >= GIB:
-        return f"{size / GIB:,.1f} GiB"
-    return f"{size / MIB:.0f} MiB" if size >= 10 * MIB else f"{size / MIB:.1f} MiB"
 
 
 _SPARSE = ("torch.sparse_coo", "torch.sparse_csr", "torch.sparse_csc", "torch.sparse_bsr", "torch.sparse_bsc")

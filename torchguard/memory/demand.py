@@ -9,10 +9,10 @@ from torch.nn import Module, Parameter
 
 from ..introspect import objects, operands, source
 from ..introspect.failed_call import FailedCall, op_at
+from ..messages.amounts import amount
 from ..messages.text import listing
 from ..runtime import stack
 from . import needs
-from .allocator import amount
 from .breakdown import OomContext
 
 _HUGE = 0.25  # of the memory

@@ -10,9 +10,10 @@ from torch.optim import Optimizer
 
 from ..introspect import objects
 from ..introspect.model_tree import trained_by
+from ..messages.amounts import amount
 from ..runtime import internals
 from ..runtime.call_sites import is_module
-from .allocator import amount, own_bytes
+from .allocator import own_bytes
 from .breakdown import OomContext
 from .reach import state_of
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from ..introspect import failed_call
 from ..messages import notes
+from ..messages.amounts import amount
 from ..runtime import job
 from ..samples import Samples
 from . import demand, needs, table, waste
-from .allocator import amount, blocks_on, has_no_room_to_start, shortage_behind
+from .allocator import blocks_on, has_no_room_to_start, shortage_behind
 from .attribution import ROUNDING, Attribution
 from .breakdown import OomContext
 

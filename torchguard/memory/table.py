@@ -5,9 +5,9 @@ from __future__ import annotations
 import collections
 from typing import Iterator, NamedTuple
 
+from ..messages.amounts import amount
 from ..messages.text import dtype_and_shape, listing
 from ..runtime import stack
-from .allocator import amount
 from .breakdown import Breakdown, Held, OomContext, Role
 
 _SMALLEST_SHOWN = 0.005  # of the allocated memory

@@ -9,10 +9,10 @@ from typing import Iterator
 
 import torch
 
+from ..messages.amounts import GIB, amount
 from ..messages.text import listing
 from ..runtime import stack
 from . import needs
-from .allocator import GIB, amount
 from .breakdown import Held, HeldByError, OomContext, Role
 from .reach import LAST_ERROR
 

@@ -22,10 +22,8 @@ def handler_for(number: int) -> ctypes.c_void_p:
     return ctypes.c_void_p.from_buffer_copy(action_for(number))
 
 
-def handle_only_once(number: int) -> None:
-    """The present handler gets the next signal, and the one after it has the default effect."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).sysv_signal(number, handler_for(number))
+def set_action(number: int, action: ctypes.Array[ctypes.c_char]) -> None:
+    ctypes.CDLL(None).sigaction(number, action, None)
 
 
 _HANDLER = ctypes.CFUNCTYPE(None, ctypes.c_int)

@@ -3,46 +3,26 @@
 from __future__ import annotations
 
 import functools
-import linecache
 import os
 import re
 import sys
 import sysconfig
 from types import FrameType
-from typing import Dict, Iterator, NamedTuple
+from typing import Dict, Iterator
 
 import torch
 import wrapt
 
 from . import internals
+from .sites import Site as Site
+from .sites import is_installed as is_installed
 
 _OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _WRAPT = os.path.dirname(wrapt.__file__) + os.sep
 _OPTIMIZERS = os.path.join(_TORCH, "optim") + os.sep
 FUNCTIONAL = os.path.join(_TORCH, "nn", "functional.py")
-_PACKAGE_FOLDERS = (os.sep + "site-packages" + os.sep, os.sep + "dist-packages" + os.sep)
 _BY_PYG = re.compile(r"_(propagate|edge_updater)_\w{8}\.py$")  # PyG writes these for each layer, as temporary files
-
-
-class Site(NamedTuple):
-    file: str
-    line: int
-
-    @classmethod
-    def of(cls, frame: FrameType) -> Site:
-        return cls(frame.f_code.co_filename, frame.f_lineno or frame.f_code.co_firstlineno)
-
-    def __str__(self) -> str:
-        return f"{_short_path(self.file)}:{self.line}"
-
-    def source(self) -> str:
-        return linecache.getline(self.file, self.line).strip()
-
-    def with_source(self) -> str:
-        source = self.source()
-        source = source if len(source) <= 100 else source[:97] + "..."
-        return f"{self}, {source}" if source else str(self)
 
 
 # The role of a file. They are plain strings because every recorded call compares some twenty of them.
@@ -70,21 +50,13 @@ _NOT_THE_PROGRAMS = (OWN, PLUMBING)
 UNKNOWN_SITE = Site("<no Python caller>", 0)
 
 
-@functools.lru_cache(maxsize=1024)
-def _short_path(file: str) -> str:
-    for folder in _PACKAGE_FOLDERS:
-        if folder in file:
-            return file.rpartition(folder)[2]
-    try:
-        here = os.getcwd() + os.sep
-    except OSError:
-        return file
-    return file[len(here) :] if file.startswith(here) else file
-
-
 @functools.lru_cache(maxsize=None)
 def _standard_library() -> str:
     return sysconfig.get_path("stdlib") + os.sep
+
+
+def plumbing_folders() -> dict[str, str]:
+    return {"own": _OWN, "torch": _TORCH, "wrapt": _WRAPT, "standard": _standard_library()}
 
 
 def is_own(file: str) -> bool:
@@ -93,10 +65,6 @@ def is_own(file: str) -> bool:
 
 def is_standard(file: str) -> bool:
     return file.startswith(("<frozen", _standard_library())) and not is_installed(file)
-
-
-def is_installed(file: str) -> bool:
-    return any(folder in file for folder in _PACKAGE_FOLDERS)
 
 
 def is_plumbing(file: str) -> bool:

@@ -28,6 +28,13 @@ class RunOptions(NamedTuple):
     report_file: str | None
     first_process: int
     task: dict[str, str] | None = None  # where a job has several
+    stall: float | None = None
+    folder: str | None = None  # where each process keeps its record for the watcher
+    machine: str | None = None  # on which that watcher runs
+
+    @property
+    def has_a_report(self) -> bool:
+        return self.report or bool(self.report_file)
 
     def as_variable(self) -> str:
         return json.dumps(self._asdict())
@@ -54,7 +61,7 @@ class Flags:
         if RUN_VARIABLE in os.environ:
             run = self.run = RunOptions(**json.loads(os.environ[RUN_VARIABLE]))
             self.arguments = {"strict": run.strict, "skip": run.skip, "wait": run.wait, "finite": run.finite}
-            self.reports = (Report(),) if run.report or run.report_file else ()
+            self.reports = (Report(),) if run.has_a_report else ()
 
     def read_variable(self) -> bool:
         """Whether TORCHGUARD turns the guard on."""

@@ -1,17 +1,19 @@
-"""`torchguard run`: becomes the command's own process, so its argv, exit status and signals are untouched."""
+"""`torchguard run`: checks the options, and starts the job with a watcher beside it."""
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 import shutil
 import signal
-import subprocess
 import sys
-from typing import Sequence
+import tempfile
+from typing import Iterator, Sequence
 
 from ...state.flags import RUN_VARIABLE, RunOptions
-from . import report_file, tasks
+from ...state.internal_errors import attempt
+from . import record, report_file, tasks
 
 _STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 
@@ -39,7 +41,8 @@ def main(options: argparse.Namespace) -> int:
         skip=skip,
         report=options.report,
         report_file=None if options.report_file is None else os.path.abspath(options.report_file),
-        first_process=os.getpid(),
+        first_process=0,
+        stall=options.stall,
         task=tasks.find(command),
     )
     try:
@@ -77,17 +80,57 @@ def _is_another_program(path: str) -> bool:
 
 
 def run(command: Sequence[str], options: RunOptions) -> int:
+    if os.name == "nt":
+        with _folder_for(options) as options:
+            status = wait_for(command, _environment_for(options))
+            _watch(options, None, status)
+        return status
+    from .parent import Parent, exit_status_for
+
+    parent = Parent()
+    with _folder_for(options) as options:
+        options = options._replace(first_process=parent.start_job(lambda: _execute(command, options)))
+        parent.start_helpers(command, lambda messages: _watch(options, messages))
+        status = parent.wait()
+        if not parent.dismiss_helpers():
+            attempt(lambda: _watch(options, None, status), "watching the job")
+    return exit_status_for(status)
+
+
+@contextlib.contextmanager
+def _folder_for(options: RunOptions) -> Iterator[RunOptions]:
+    """The job runs without one too, and is then not watched."""
+    folder = None
+    with contextlib.suppress(OSError):
+        folder = os.path.abspath(tempfile.mkdtemp(prefix="torchguard-"))
+    try:
+        yield options._replace(folder=folder, machine=record.this_machine())
+    finally:
+        if folder:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _environment_for(options: RunOptions) -> dict[str, str]:
     path = os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")]))
     environment = {**os.environ, "PYTHONPATH": path, RUN_VARIABLE: options.as_variable()}
     environment.pop("TORCHGUARD", None)  # it would replace these settings when the script imports torchguard
-    if os.name != "nt":  # there, exec starts a second process and returns to the shell at once
-        for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):  # an ignored signal would stay so after exec
-            signal.signal(ignored_by_python, signal.SIG_DFL)
-        os.execve(command[0], list(command), environment)
-    return wait_for(command, environment)
+    return environment
+
+
+def _execute(command: Sequence[str], options: RunOptions) -> None:
+    os.execve(command[0], list(command), _environment_for(options._replace(first_process=os.getpid())))
+
+
+def _watch(options: RunOptions, messages: int | None, status: int | None = None) -> None:
+    """With no pipe for messages, the job is over, and its records get one look."""
+    from .watcher import Watcher
+
+    Watcher(options, status).run(messages)
 
 
 def wait_for(command: Sequence[str], environment: dict[str, str]) -> int:
     """The console sends Ctrl-C to the child too, and how long it takes to clean up is the child's business."""
+    import subprocess
+
     signal.signal(signal.SIGINT, lambda *_: None)  # unlike SIG_IGN, a handler is not inherited
     return subprocess.call(command, env=environment)

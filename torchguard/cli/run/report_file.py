@@ -11,6 +11,7 @@ import stat
 import sys
 from typing import Any, Iterator, TextIO
 
+from ...state.report import Report
 from . import tasks
 
 _RANK_OR_PROCESS = r"(\.(rank|process)\d+)"
@@ -133,10 +134,17 @@ def _replace(path: str, text: str, mode: int | None) -> None:
         os.replace(file.name, os.path.realpath(path))
 
 
-def write(path: str, given: str, content: dict[str, object]) -> None:
+def content_for(report: Report, rank: int | None, task: dict[str, str] | None) -> dict[str, Any]:
+    """By the task, its siblings know to leave the file alone."""
+    unknown = dict.fromkeys(("failure", "exit_status", "verdict", "progress"))
+    return {**report.as_dict(), "rank": rank, "outcome": "running", **unknown, **({"task": task} if task else {})}
+
+
+def write(path: str, given: str, content: dict[str, object], may_complain: bool = True) -> None:
     text = json.dumps(content, indent=2, default=repr)  # a dataset's keys may be of any type
     try:
         _report_in(path)  # the program may have put something there since
         _replace(path, text, _mode_of(path) or _mode_of(given))
     except OSError as error:
-        print(f"torchguard: cannot write the report to {path}: {error.strerror}", file=sys.stderr)
+        if may_complain:
+            print(f"torchguard: cannot write the report to {path}: {error.strerror}", file=sys.stderr)

@@ -72,10 +72,10 @@ def are_siblings(task: dict[str, str] | None, other: object) -> bool:
     if task is None or not isinstance(other, dict) or other.get("job") != task["job"] or other == task:
         return False
     agent = re.fullmatch(rf"{_on_this_host()}(\d+)", str(other.get("name")))
-    return agent is None or _may_be_running(int(agent[1]))
+    return agent is None or may_be_running(int(agent[1]))
 
 
-def _may_be_running(process: int) -> bool:
+def may_be_running(process: int) -> bool:
     try:
         if os.name != "nt":  # there, this would end it
             os.kill(process, 0)

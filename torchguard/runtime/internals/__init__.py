@@ -2,6 +2,7 @@
 
 from . import (
     autograd,
+    collectives,
     cuda,
     dispatch,
     dynamo,
@@ -19,6 +20,7 @@ from . import (
 
 __all__ = [
     "autograd",
+    "collectives",
     "cuda",
     "dispatch",
     "dynamo",

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import linecache
 from types import FrameType
-from typing import Any, Iterable, NamedTuple
+from typing import Any, Callable, Iterable, Iterator, List, NamedTuple
 
 import torch
 
-from ...frames import argument_of
+from ...frames import argument_of, variables_of
 from .names import private
 
 ITERATOR = private("torch.utils.data.dataloader._BaseDataLoaderIter", (1, 5))
@@ -19,6 +19,30 @@ _ANY_FETCHER = private("torch.utils.data._utils.fetch._BaseDatasetFetcher", (1, 
 STREAM_FETCHER = private("torch.utils.data._utils.fetch._IterableDatasetFetcher", (1, 5))
 WORKER_ERROR = private("torch._utils.ExceptionWrapper", (1, 5))  # carries an error out of a worker, as `exc_msg`
 _COLLATING = private("torch.utils.data._utils.collate", (1, 5))
+WORKER_SIGNALS = private("torch.utils.data._utils.signal_handling", (1, 5)), "_set_worker_signal_handlers"
+
+
+class WatchedIndices(List[Any]):
+    """A batch's indices, for a fetcher that loops over them once."""
+
+    __slots__ = ("given", "loop")
+    given: list[Any]
+    loop: Iterator[Any]
+
+    @classmethod
+    def of(cls, given: list[Any], loop: Iterator[Any]) -> WatchedIndices:
+        indices = cls(given)
+        indices.given, indices.loop = given, loop
+        return indices
+
+    def __iter__(self) -> Iterator[Any]:
+        loop, self.loop = self.loop, iter(self.given)
+        return loop
+
+
+def _indices_in(frame: FrameType) -> Any:
+    indices = argument_of(frame, "possibly_batched_index")
+    return indices.given if type(indices) is WatchedIndices else indices
 
 
 class LoaderFacts(NamedTuple):
@@ -64,7 +88,7 @@ def fetch_underway(frames: Iterable[FrameType]) -> tuple[LoaderFacts, Any] | Non
     for frame in frames:
         if frame.f_code.co_name == "fetch" and _is_torchs(frame) and isinstance(fetcher := argument_of(frame), FETCHER):
             facts = LoaderFacts(fetcher.dataset, fetcher.collate_fn, makes_batches=fetcher.auto_collation)
-            return facts, argument_of(frame, "possibly_batched_index")
+            return facts, _indices_in(frame)
     return None
 
 
@@ -91,7 +115,7 @@ def collation_in(steps: Iterable[tuple[FrameType, int]]) -> Collation | None:
     frame = fetch_in(lines)
     if frame is None or "collate_fn" not in linecache.getline(frame.f_code.co_filename, lines[frame]):
         return None
-    fetcher, indices, data = (argument_of(frame, name) for name in ("self", "possibly_batched_index", "data"))
+    fetcher, indices, data = argument_of(frame), _indices_in(frame), argument_of(frame, "data")
     facts = LoaderFacts(
         fetcher.dataset, fetcher.collate_fn, fetcher.auto_collation, is_map_style=isinstance(fetcher, FETCHER)
     )
@@ -124,3 +148,42 @@ def number_awaited(iterator: Any) -> int | None:
 
 def batches_delivered(iterator: Any) -> int:
     return int(iterator._num_yielded)
+
+
+def batch_awaited_in(frames: Iterable[FrameType]) -> dict[str, Any] | None:
+    """If these frames wait for a batch from workers. `batch` is None unless they wait for just that one, for ever."""
+    waits = (frame for frame in frames if frame.f_code.co_name == "_try_get_data" and _is_torchs(frame))
+    iterator = next((variables_of(frame).get("self") for frame in waits), None)
+    if iterator is None:
+        return None
+    is_for_ever = not iterator._timeout and getattr(iterator, "_in_order", True)
+    return {"batch": iterator._rcvd_idx if is_for_ever else None, "workers": [each.pid for each in iterator._workers]}
+
+
+class StartingWorker(NamedTuple):
+    number: int
+    queue: Any
+
+
+def worker_starting_in(frames: Iterable[FrameType]) -> StartingWorker | None:
+    for frame in frames:
+        if frame.f_code.co_name == "_worker_loop":
+            variables = variables_of(frame)
+            return StartingWorker(variables["worker_id"], variables["data_queue"]) if "worker_id" in variables else None
+    return None
+
+
+def on_a_lost_batch(worker: StartingWorker, note: Callable[[int, BaseException], None]) -> None:
+    """The queue's thread prints the error and drops the batch."""
+    show = worker.queue._on_queue_feeder_error
+
+    def on_error(error: BaseException, item: Any) -> None:
+        show(error, item)
+        if type(item) is tuple and type(item[0]) is int:
+            note(item[0], error)
+
+    worker.queue._on_queue_feeder_error = on_error
+
+
+def is_sharing_memory(frames: Iterable[FrameType]) -> bool:
+    return any(frame.f_code.co_name in ("_share_fd_cpu_", "_share_filename_cpu_", "reduce_storage") for frame in frames)

@@ -23,11 +23,11 @@ class _SaysUnguarded:
 
 def _guard(torch: object) -> None:
     try:
-        from torchguard.cli.run import process
+        from torchguard.cli.run import inside
     except ImportError as error:
         _say_unguarded(error)
     else:
-        process.guard_this_process()
+        inside.guard_this_process()
 
 
 def _wait_for_torch() -> None:

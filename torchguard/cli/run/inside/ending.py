@@ -1,0 +1,84 @@
+"""What only the process itself can know of its end: the error, and whether it is leaving for a signal."""
+
+from __future__ import annotations
+
+import traceback
+from typing import Any
+
+from .... import failures
+from ....messages import notes
+from ....messages.text import first_line, text_without_secrets, without_secrets
+from ....runtime import exits, internals
+from ....runtime.excepthooks import uncaught_error
+from ....state.internal_errors import unless_it_fails
+from .snapshots import frames_of
+
+_FOR_A_SIGNAL = ("KeyboardInterrupt", "SignalException", "SIGTERMException")  # Python's, torchrun's and Lightning's
+
+
+def is_for_a_signal(error: BaseException | None) -> bool:
+    return error is not None and type(error).__name__ in _FOR_A_SIGNAL
+
+
+def in_brief(error: BaseException) -> dict[str, Any]:
+    """For the verdict. A collective that fails in a `finally` hides the error that led there."""
+    brief = _words_for(error)
+    earlier = map(_words_for, list(notes.chain_of(error))[1:]) if brief["is_about_a_peer"] else ()
+    return {**brief, "during": next((each for each in earlier if not each["is_about_a_peer"]), None)}
+
+
+def _words_for(error: BaseException) -> dict[str, Any]:
+    text = unless_it_fails(lambda: text_without_secrets(first_line(error)))
+    chain = list(notes.causes_of(error))
+    return {
+        "text": type(error).__name__ + (f": {text}" if text and isinstance(text, str) else ""),
+        "frames": frames_of(traceback.walk_tb(error.__traceback__))[::-1],
+        "is_about_a_peer": unless_it_fails(lambda: any(map(internals.collectives.is_about_a_peer, chain))) is True,
+        "is_about_a_worker": unless_it_fails(lambda: any(map(internals.loaders.has_broken_down, chain))) is True,
+    }
+
+
+def in_full(error: BaseException) -> dict[str, Any]:
+    """For the report file."""
+    message = unless_it_fails(lambda: str(error))
+    said = [str(note) for link in notes.causes_of(error) for note in notes.notes_of(link)]
+    return {
+        "type": type(error).__name__,
+        "message": message if isinstance(message, str) else "",
+        "note": "\n".join(said) or None,
+        "samples": list(without_secrets(tuple(notes.samples_named_in(error)))),
+    }
+
+
+class Ending:
+    """It keeps words, and no error. The exit status is for the watcher to learn."""
+
+    def __init__(self, explains: bool) -> None:
+        self._explains = explains
+        self._exits_for_a_signal = False
+        self._complaint: str | None = None  # given to `sys.exit`
+        self.was_told_to_stop = False
+        self.of_a_kernel: dict[str, Any] | None = None  # that failed with no error to show for it
+
+    def watch_exits(self) -> None:
+        exits.exits.watch(self._note_an_exit)
+
+    def error(self) -> BaseException | None:
+        return uncaught_error() or exits.exits.error_behind_it()
+
+    def is_for_a_signal(self, error: BaseException | None) -> bool:
+        by_an_exit = self._exits_for_a_signal and exits.exits.has_ended_the_program()
+        return is_for_a_signal(error) if error is not None else by_an_exit or self.was_told_to_stop
+
+    def complaint(self) -> str | None:
+        return self._complaint if exits.exits.has_ended_the_program() else None
+
+    def _note_an_exit(self, request: SystemExit) -> None:
+        if exits.is_handling_a_signal_to_stop() or is_for_a_signal(request.__context__):
+            self._exits_for_a_signal = True
+        elif not exits.is_repeated():
+            self._exits_for_a_signal = False
+        if isinstance(request.code, str) or not exits.is_repeated():
+            self._complaint = request.code if isinstance(request.code, str) else None
+        if self._explains and not exits.is_a_success(request) and isinstance(request.__context__, Exception):
+            failures.explain(request.__context__)

@@ -1,0 +1,200 @@
+"""The words for a job that does not move: a line for each place, and the cause where the facts settle it."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Any, Iterator, Sequence
+
+from ....messages.amounts import counted
+from . import waits, wording
+from .places import Place
+from .status import ProcessStatus
+from .waits import Wait
+from .wording import Row, ranks_named, sentence_about
+
+_DOING = {"GIL": "holds the GIL", "stopped": "is stopped", "idle": "is idle", "busy": "is busy"}
+_DTYPES = {"Float": "float32", "Double": "float64", "Half": "float16", "Long": "int64", "Int": "int32", "Byte": "uint8"}
+
+_LACK_OF_SHARED_MEMORY = (
+    "That batch will never arrive. Give the job more shared memory (Docker's --shm-size), "
+    "or lower num_workers or prefetch_factor."
+)
+_NOT_PICKLABLE = "That batch will never arrive. It has to be picklable, and each of its tensors takes an open file."
+_HIDDEN_ERROR = "Start with the error of {}. It has not been shown, since the code that handles it is still waiting."
+_UNEVEN_BATCHES = (
+    "The ranks have different numbers of batches. Give each the same number, as DistributedSampler does, "
+    "or with DDP put the loop under `with model.join():`."
+)
+_OTHER_ORDERS = "Each waits for the other in another group. Make these collectives in the same order on every rank."
+_FEWER_COLLECTIVES = "finished that loop with fewer collectives. Look for a batch or a branch that not every rank took."
+_TIMEOUT = "If {} should take that long there, raise the process group's timeout. If not, start at that line."
+
+
+def has_timed_out(process: ProcessStatus) -> bool:
+    return process.has_anothers_error and bool(re.search("imed? ?out", (process.error or {})["text"]))
+
+
+class Stall:
+    def __init__(self, processes: Sequence[ProcessStatus]) -> None:
+        self._processes = processes
+        self.ranks = {each.rank: each for each in processes if each.rank is not None and each.is_a_rank}
+        self.waits = waits.waits_among(self.ranks)
+        self.workers = [each for each in processes if self._holds_up_its_loader(each)]
+
+    def _owner_of(self, worker: ProcessStatus) -> ProcessStatus | None:
+        owners = (each for each in self._processes if each.awaits and each.rank == worker.rank)
+        return next((each for each in owners if worker.pid in (each.awaits or {})["workers"]), None)
+
+    def _holds_up_its_loader(self, worker: ProcessStatus) -> bool:
+        is_slow = worker.is_loading and worker.quiet > 1
+        return worker.worker is not None and bool(is_slow or worker.lost) and self._owner_of(worker) is not None
+
+    def _lost_batches(self) -> Iterator[ProcessStatus]:
+        for worker in self.workers:
+            owner = self._owner_of(worker)
+            if worker.lost and owner and owner.awaits and owner.awaits["batch"] == worker.lost["batch"]:
+                yield worker
+
+    def proof(self) -> str | None:
+        """What shows that the job cannot go on, however long it is given, as a text that stays the same meanwhile."""
+        for wait in self.waits:
+            waiting = [rank for rank in wait.waiting if not self.ranks[rank].has_ended and not self.ranks[rank].error]
+            has_gone = any(self.ranks[rank].status == 0 for rank in wait.absent)
+            if waiting and (wait.difference(waiting) in ("kind", "size") or has_gone):
+                return f"collective {wait.calls[waiting[0]]['number']}"
+        return next((f"batch of {worker.pid}" for worker in self._lost_batches()), None)
+
+    def rows(self, processes: Sequence[ProcessStatus] | None = None) -> list[Row]:
+        programs = [each for each in self._processes if each.worker is None] if processes is None else processes
+        involved = {rank for wait in self.waits for rank in wait.calls}
+        in_order = sorted(programs, key=lambda each: (each.rank not in involved, each.rank or 0))
+        rows = [(each, self._about(each)) for each in in_order]
+        return rows + [(worker, self._about_a_worker(worker)) for worker in self.workers]
+
+    def _about(self, process: ProcessStatus) -> str:
+        rank = process.rank if process.is_a_rank else None
+        entered = [wait for wait in self.waits if rank in wait.waiting or (rank in wait.calls and wait.difference())]
+        missed = [wait for wait in self.waits if rank in wait.absent]
+        if entered and rank is not None:
+            lines = self._in_a_collective(process, entered[0], entered[0].calls[rank])
+        elif missed:
+            what = "it" if len(self.waits) == 1 else f"the collective of {ranks_named(missed[0].waiting)}"
+            lines = [" ".join([f"never entered {what}.", *self._about_its_loader(process), f"It {_doing(process)}"])]
+        else:
+            lines = [_doing(process)]
+        if handled := hidden_error(process):
+            lines.append(f"It is handling {wording.error_with_place(handled)}")
+        return "\n".join(lines)
+
+    def _in_a_collective(self, process: ProcessStatus, wait: Wait, call: dict[str, Any]) -> list[str]:
+        issued, present = (Place(*each) if each else None for each in (call["place"], process.place))
+        place = issued or present  # autograd's threads have no stack of their own
+        is_in_a_step = place is not None and place.is_in_backward
+        words = f"{'in' if call['is_open'] else 'past'} {waits.kind_of(call) or call['op']}"
+        words += f" of step {process.steps + 1}" if is_in_a_step else wording.after_steps(process)
+        if wait.difference() in ("size", "dtype"):
+            shape: list[int] = next(iter(call["inputs"]), [])
+            dtype = _DTYPES.get(call["dtype"], str(call["dtype"]).lower())
+            words += f", with {dtype}{shape} ({counted(math.prod(shape), 'element')})"
+        if wait.absent and len(self.waits) > 1:
+            words += f", waiting for {ranks_named(wait.absent)}"
+        lines = [words + (f", at {place.words}" if place else "")]
+        if wait.difference() == "kind":
+            lines += self._about_its_loader(process)
+        if place and present and present.words != place.words and not process.error:
+            lines.append(f"It has gone on to {present.words}")
+        return lines
+
+    def _about_its_loader(self, process: ProcessStatus) -> list[str]:
+        """Only if it is the loop that a waiting rank is still in."""
+        for waiting in self._some_waiting():
+            loop, uneven = waits.shared_loop(process, waiting), waits.uneven_lengths(process, waiting)
+            if waiting is not process and loop and (uneven or loop.has_run_out):
+                return [f"Its loader ran out after {counted(uneven[0] if uneven else loop.batches, 'batch')}."]
+        return []
+
+    def _some_waiting(self) -> list[ProcessStatus]:
+        """One for each collective and kind of call."""
+        by_kind = {(id(wait), wait.calls[rank]["op"]): rank for wait in self.waits for rank in wait.waiting}
+        return [self.ranks[rank] for rank in by_kind.values()]
+
+    def _about_a_worker(self, worker: ProcessStatus) -> str:
+        if not worker.lost:
+            return _doing(worker)
+        what = "put a batch in shared memory" if worker.lost["is_of_shm"] else "hand over a batch"
+        use = f"\n{wording.shared_memory(worker)}." if worker.lost["is_of_shm"] and worker.shared_memory else ""
+        return f"could not {what}: {worker.lost['why']}{use}"
+
+    def cause(self) -> str | None:
+        for worker in self._lost_batches():
+            return _LACK_OF_SHARED_MEMORY if (worker.lost or {})["is_of_shm"] else _NOT_PICKLABLE
+        return next(filter(None, map(self._cause_of, self.waits)), None)
+
+    def _cause_of(self, wait: Wait) -> str | None:
+        difference = wait.difference()
+        odd = [self.ranks[rank] for rank in (*wait.absent, *(wait.calls if difference else ()))]
+        handling = [each for each in odd if hidden_error(each)]
+        if handling and len(handling) < len(wait.members):
+            return _HIDDEN_ERROR.format(handling[0].name)
+        waiting = self._some_waiting()
+        if any(waits.uneven_lengths(other, each) for other in odd for each in waiting):
+            return _UNEVEN_BATCHES
+        if difference == "kind":
+            return (
+                "These calls cannot match. Every rank of a group has to make the same collectives, in the same order."
+            )
+        if difference:
+            is_a_gather = difference == "size" and waits.kind_of(wait.calls[wait.waiting[0]]) == "all_gather"
+            cure = " For results of different lengths, use all_gather_object." * is_a_gather
+            return f"Every rank has to give this collective a tensor of the same {difference}.{cure}"
+        return self._cause_of_an_absence(wait, odd) if odd else self._cause_with_all_present(wait)
+
+    def _cause_of_an_absence(self, wait: Wait, absent: list[ProcessStatus]) -> str | None:
+        in_others = [other for other in self.waits if other is not wait and {*other.waiting} & {*wait.absent}]
+        is_blocked = all(
+            map(_is_in_its_call, (self.ranks[rank] for each in (wait, *in_others) for rank in each.waiting))
+        )
+        if is_blocked and any({*other.absent} & {*wait.waiting} for other in in_others):
+            return _OTHER_ORDERS
+        if in_others:
+            return None
+        if finished := [each for each in absent if self._about_its_loader(each)]:
+            return sentence_about(finished, _FEWER_COLLECTIVES)
+        if ended := [each for each in absent if each.status == 0]:
+            return sentence_about(
+                ended, "ended without making this collective, which every rank of its group has to make."
+            )
+        if any(has_timed_out(self.ranks[rank]) for rank in wait.waiting) and not self.workers:
+            return _TIMEOUT.format(ranks_named(wait.absent))
+        return None
+
+    def _cause_with_all_present(self, wait: Wait) -> str | None:
+        if len(wait.waiting) == len(wait.members) > 1 and len(self.waits) == 1:
+            return (
+                "Every rank has entered it alike, and none has finished. Look at the cards and the links between them."
+            )
+        return None
+
+
+def hidden_error(process: ProcessStatus) -> dict[str, Any] | None:
+    """One that it is handling, or was handling when a collective failed."""
+    error = process.handling or (process.error or {}).get("during")
+    return error if error and not error["is_about_a_peer"] else None
+
+
+def _is_in_its_call(process: ProcessStatus) -> bool:
+    """After an asynchronous collective it is free to make the others."""
+    place = Place(*process.place) if process.place else None
+    return place is not None and (place.is_in_distributed or place.is_in_backward)
+
+
+def _doing(process: ProcessStatus) -> str:
+    if process.status == 0 and not process.place:
+        return f"ended with status 0{wording.after_steps(process)}"
+    verb = "waits for a batch" if process.awaits else _DOING.get(process.activity or "")
+    if not process.is_place_exact and process.place and not verb:
+        doing = f"was last seen at {Place(*process.place).words}"
+    else:
+        doing = (verb or ("is" if process.place else "has left no stack")) + wording.situation(process)
+    return f"has done {progress}, and {doing}" if (progress := wording.progress_of(process)) else doing
