@@ -3,6 +3,7 @@
 import json
 import signal
 import textwrap
+from unittest import mock
 
 import pytest
 import torch
@@ -38,7 +39,10 @@ def run(folder, code, *flags, name="r.json", **variables):
 
 def test_a_healthy_run(tmp_path):
     finished, record = run(tmp_path, "print(open('r.json').read())")
-    assert json.loads(finished.stdout) == {**record, "outcome": "running"}
+    (progress,) = record.pop("progress")["processes"]
+    assert (progress["name"], progress["steps"]) == ("the program", 0) and progress["memory"] > 10**7
+    running = {**record, "outcome": "running", "exit_status": None, "progress": mock.ANY}
+    assert json.loads(finished.stdout) == running
     versions = {"torchguard": torchguard.__version__, "torch": torch.__version__, "cuda": torch.version.cuda}
     assert record == {
         **torchguard.Report().as_dict(),
@@ -47,6 +51,8 @@ def test_a_healthy_run(tmp_path):
             "rank": None,
             "outcome": "finished",
             "failure": None,
+            "exit_status": 0,
+            "verdict": None,
             "front": WITH_FRONT,
             "versions": {**versions, "card": None},
         },
@@ -79,7 +85,13 @@ ENDINGS = {
         "finished",
         None,
     ),
-    "SIGKILL": ("die_of(signal.SIGKILL)", -signal.SIGKILL, "running", None),
+    "SIGKILL": ("die_of(signal.SIGKILL)", -signal.SIGKILL, "failed", "SIGKILL"),
+    "a crash": ("import ctypes; ctypes.string_at(0)", -signal.SIGSEGV, "failed", "SIGSEGV"),
+    "a raised exit": ("raise SystemExit(3)", 3, "failed", "SystemExit"),
+    "an exit without Python's": ("os._exit(4)", 4, "failed", "SystemExit"),
+    "the same with status 0": ("os._exit(0)", 0, "finished", None),
+    "a status that wraps to 0": ("sys.exit(256)", 0, "finished", None),
+    "SLURM's warning": ("die_of(signal.SIGUSR1)", -signal.SIGUSR1, "terminated", None),
 }
 
 
@@ -87,7 +99,7 @@ ENDINGS = {
 def test_the_outcome(ending, tmp_path):
     code, status, outcome, kind = ENDINGS[ending]
     finished, record = run(tmp_path, code)
-    assert (finished.returncode, record["outcome"]) == (status, outcome), finished.stderr
+    assert (finished.returncode, record["exit_status"], record["outcome"]) == (status, status, outcome), finished.stderr
     assert (record["failure"] and record["failure"]["type"]) == kind and "torchguard failed" not in finished.stderr
 
 
@@ -132,7 +144,7 @@ def test_an_earlier_record_does_not_pass_for_that_of_a_run_that_dies_at_once(tmp
 
 def test_a_ranks_children_leave_its_file_alone(tmp_path):
     code = "subprocess.run([sys.executable, '-c', 'import torch']); die_of(signal.SIGKILL)"
-    assert run(tmp_path, code, name="r.rank3.json", RANK="3")[1]["outcome"] == "running"
+    assert run(tmp_path, code, name="r.rank3.json", RANK="3")[1]["failure"]["type"] == "SIGKILL"
 
 
 def test_no_file_stays_running_when_the_process_gains_a_rank(tmp_path):

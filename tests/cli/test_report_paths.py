@@ -205,4 +205,4 @@ def test_tasks_and_agents_that_start_below_run(tmp_path):
         {sys.executable} -m torch.distributed.run --nnodes 2 --node-rank 1 --help
     """
     python(*RUN, "r.json", "sh", script(tmp_path, code, "job.sh"))
-    assert files() == ["job.sh", "r.node1.json", "r.task1.json"]
+    assert files() == ["job.sh", "r.json", "r.node1.json", "r.task1.json"]

@@ -18,7 +18,7 @@ GUARD = """version errors index_errors frames state runtime introspect messages 
 front hooks""".split()  # noqa: SIM905
 FEATURES = ["samples", *sorted({*lifecycle.FEATURES, "scanning"} - {"samples"})]
 LAYERS = [*GUARD, *FEATURES, "lifecycle", "api", "cli", "__init__", "__main__"]
-NOT_TORCHS = {"_replace", "_asdict", "_getframe"}  # the standard library's
+NOT_TORCHS = {"_replace", "_asdict", "_fields", "_getframe", "_current_frames", "_exit"}  # the standard library's
 
 
 @functools.lru_cache(maxsize=None)

@@ -123,9 +123,9 @@ def _execute(command: Sequence[str], options: RunOptions) -> None:
 
 def _watch(options: RunOptions, messages: int | None, status: int | None = None) -> None:
     """With no pipe for messages, the job is over, and its records get one look."""
-    from .watcher import Watcher
+    from .watcher import JobWatcher
 
-    Watcher(options, status).run(messages)
+    JobWatcher(options, status).run(messages)
 
 
 def wait_for(command: Sequence[str], environment: dict[str, str]) -> int:

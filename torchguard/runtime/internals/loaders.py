@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import linecache
+import re
+import traceback
 from types import FrameType
 from typing import Any, Callable, Iterable, Iterator, List, NamedTuple
 
@@ -19,6 +21,7 @@ _ANY_FETCHER = private("torch.utils.data._utils.fetch._BaseDatasetFetcher", (1, 
 STREAM_FETCHER = private("torch.utils.data._utils.fetch._IterableDatasetFetcher", (1, 5))
 WORKER_ERROR = private("torch._utils.ExceptionWrapper", (1, 5))  # carries an error out of a worker, as `exc_msg`
 _COLLATING = private("torch.utils.data._utils.collate", (1, 5))
+_NO_ROOM = re.compile("No space left|File too large|unable to (write to|resize) file")
 WORKER_SIGNALS = private("torch.utils.data._utils.signal_handling", (1, 5)), "_set_worker_signal_handlers"
 
 
@@ -185,5 +188,7 @@ def on_a_lost_batch(worker: StartingWorker, note: Callable[[int, BaseException],
     worker.queue._on_queue_feeder_error = on_error
 
 
-def is_sharing_memory(frames: Iterable[FrameType]) -> bool:
-    return any(frame.f_code.co_name in ("_share_fd_cpu_", "_share_filename_cpu_", "reduce_storage") for frame in frames)
+def lacks_shared_memory(error: BaseException) -> bool:
+    """Sharing a tensor can also fail for lack of file descriptors, or of a socket to send them by."""
+    is_sharing = any(frame.f_code.co_name == "reduce_storage" for frame, _ in traceback.walk_tb(error.__traceback__))
+    return is_sharing and type(error) is RuntimeError and bool(_NO_ROOM.search(str(error)))

@@ -11,7 +11,6 @@ import signal
 import sys
 import threading
 import time
-import traceback
 import zlib
 from typing import Any, Callable
 
@@ -23,12 +22,12 @@ from ....runtime.installed import BUILD
 from ....runtime.patching import Patches
 from ....state.flags import RunOptions
 from ....state.internal_errors import attempt, unless_it_fails
-from .. import record
+from .. import record, tasks
 from ..record import RecordFiles
 from . import ending, snapshots, stacks
 from .heartbeat import Heartbeat
 from .progress import ProgressCounters
-from .ranks import Rank
+from .ranks import Rank, own_command
 
 _TASK = "watching the job"
 _LONGEST_PAUSE = 1.5  # seconds without a collective, after which the Flight Recorder is read
@@ -95,8 +94,14 @@ class Monitor(failures.Observer):
         except (OSError, ValueError):  # the disk is full, or the job is over
             return files.remove()
         self._files = files
-        plumbing = stack.plumbing_folders()
-        self.publish(True, parent=os.getppid(), rank=self.rank.now(), plumbing=plumbing, dumps=self._stacks.descriptor)
+        self.publish(
+            is_urgent=True,
+            parent=os.getppid(),
+            rank=self.rank.now(),
+            starts_ranks=tasks.starts_ranks(own_command()) and not job.is_a_helper_process(),
+            plumbing=stack.plumbing_folders(),
+            dumps=self._stacks.descriptor,
+        )
         self._heartbeat.start()
 
     def _pause(self) -> None:
@@ -127,8 +132,7 @@ class Monitor(failures.Observer):
             self.publish(True, worker=worker.number, rank=None)
 
     def _note_a_lost_batch(self, number: int, error: BaseException) -> None:
-        frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-        lost = {"batch": number, "why": first_line(error), "is_of_shm": internals.loaders.is_sharing_memory(frames)}
+        lost = {"batch": number, "why": first_line(error), "is_of_shm": internals.loaders.lacks_shared_memory(error)}
         self.publish(True, lost=self._state.get("lost") or lost)
 
     def _set_group(self, set_group: Callable[..., None], _: Any, args: Any, kwargs: Any) -> None:

@@ -32,7 +32,7 @@ _SECONDS_FOR_THE_RECORDS = 2
 _SECONDS_BETWEEN_POSTS = 5  # while all is well
 
 
-class Watcher:
+class JobWatcher:
     def __init__(self, options: RunOptions, status: int | None = None) -> None:
         self._options, self._status = options, status
         self._job, self._files = LocalJob(options), reports.ReportFiles(options)

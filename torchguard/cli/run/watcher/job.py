@@ -115,7 +115,8 @@ class LocalJob:
             status.rank = next((each.state.get("rank") for each in others if each.pid == process.state["parent"]), None)
         elif status.rank is None:
             children = (each for each in others if each.state.get("parent") == process.pid)
-            status.is_a_launcher = any(each.state.get("rank") is not None for each in children)
+            has_ranks = any(each.state.get("rank") is not None for each in children)
+            status.is_a_launcher = has_ranks or process.state["starts_ranks"]
         return status
 
     def forget_the_past(self, now: float) -> None:

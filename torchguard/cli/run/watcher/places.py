@@ -21,13 +21,13 @@ _CRASHES = {
 }
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     words: str
     is_in_backward: bool = False
     is_in_distributed: bool = False
 
 
-def place_of(frames: Frames, plumbing: dict[str, str], started: float) -> Place | None:
+def place_of(frames: Frames, plumbing: dict[str, str], started: float) -> Location | None:
     """The program's innermost line, and the library's if the call came through one."""
 
     def is_plumbing(file: str) -> bool:
@@ -50,7 +50,7 @@ def place_of(frames: Frames, plumbing: dict[str, str], started: float) -> Place 
     words = words_for(users) + (f", inside {words_for(sites[0])}" if users != sites[0] else "")
     torchs = [(file[len(plumbing["torch"]) :], name) for file, _, name in frames if file.startswith(plumbing["torch"])]
     is_in_distributed = any(file.startswith(("distributed", os.path.join("nn", "parallel"))) for file, _ in torchs)
-    return Place(words, any(name == "backward" for _, name in torchs), is_in_distributed)
+    return Location(words, any(name == "backward" for _, name in torchs), is_in_distributed)
 
 
 class Dump(NamedTuple):

@@ -13,7 +13,7 @@ from typing import Any
 from .. import record, tasks
 from ..record import BATCHES, BEAT, INDEX, INDICES, LOADING, SAMPLE, STEPS, Loop, RecordFiles
 from . import places, system
-from .places import Frames, Place
+from .places import Frames, Location
 from .status import ProcessStatus
 
 _SECONDS_WITHOUT_A_BEAT = 1.5  # after which the GIL is taken to be held
@@ -69,7 +69,7 @@ class WatchedProcess:
         self._error_at: float | None = None
         self._holds_the_gil = self._was_asked = False
         self._dump, self._dump_size, self._dump_at = places.Dump(()), 0, now
-        self._places: dict[str, Place | None] = {}
+        self._places: dict[str, Location | None] = {}
 
     @property
     def is_a_worker(self) -> bool:
@@ -159,7 +159,7 @@ class WatchedProcess:
                 system.signal_a_thread(self.pid, thread, signal.SIGRTMIN + record.REQUEST)
             self._was_asked = True
 
-    def _place(self, frames: Frames) -> Place | None:
+    def _place(self, frames: Frames) -> Location | None:
         key = ascii(frames)
         if key not in self._places:
             self._places[key] = places.place_of(frames, self.state["plumbing"], self.started)

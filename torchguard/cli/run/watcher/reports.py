@@ -25,8 +25,9 @@ def progress_of(processes: Sequence[ProcessStatus], now: float) -> dict[str, Any
             "memory_growth": None if each.growth is None else round(each.growth),
         }
 
+    own = sorted((each for each in processes if not each.is_remote), key=lambda each: (each.rank or 0, each.pid))
     time = datetime.datetime.fromtimestamp(now, datetime.timezone.utc).isoformat(timespec="seconds")
-    return {"time": time, "processes": [entry(each) for each in processes if not each.is_remote]}
+    return {"time": time, "processes": list(map(entry, own))}
 
 
 def failure_of(process: ProcessStatus, state: dict[str, Any]) -> dict[str, Any]:

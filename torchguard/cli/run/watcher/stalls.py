@@ -8,7 +8,7 @@ from typing import Any, Iterator, Sequence
 
 from ....messages.amounts import counted
 from . import waits, wording
-from .places import Place
+from .places import Location
 from .status import ProcessStatus
 from .waits import Wait
 from .wording import Row, ranks_named, sentence_about
@@ -20,7 +20,7 @@ _LACK_OF_SHARED_MEMORY = (
     "That batch will never arrive. Give the job more shared memory (Docker's --shm-size), "
     "or lower num_workers or prefetch_factor."
 )
-_NOT_PICKLABLE = "That batch will never arrive. It has to be picklable, and each of its tensors takes an open file."
+_LOST_BATCH = "That batch will never arrive. The worker has printed its error in full."
 _HIDDEN_ERROR = "Start with the error of {}. It has not been shown, since the code that handles it is still waiting."
 _UNEVEN_BATCHES = (
     "The ranks have different numbers of batches. Give each the same number, as DistributedSampler does, "
@@ -39,7 +39,8 @@ class Stall:
     def __init__(self, processes: Sequence[ProcessStatus]) -> None:
         self._processes = processes
         self.ranks = {each.rank: each for each in processes if each.rank is not None and each.is_a_rank}
-        self.waits = waits.waits_among(self.ranks)
+        found = waits.waits_among(self.ranks)
+        self.waits = [wait for wait in found if wait.difference()] or found  # the others follow from a mismatch
         self.workers = [each for each in processes if self._holds_up_its_loader(each)]
 
     def _owner_of(self, worker: ProcessStatus) -> ProcessStatus | None:
@@ -88,7 +89,7 @@ class Stall:
         return "\n".join(lines)
 
     def _in_a_collective(self, process: ProcessStatus, wait: Wait, call: dict[str, Any]) -> list[str]:
-        issued, present = (Place(*each) if each else None for each in (call["place"], process.place))
+        issued, present = (Location(*each) if each else None for each in (call["place"], process.place))
         place = issued or present  # autograd's threads have no stack of their own
         is_in_a_step = place is not None and place.is_in_backward
         words = f"{'in' if call['is_open'] else 'past'} {waits.kind_of(call) or call['op']}"
@@ -128,7 +129,7 @@ class Stall:
 
     def cause(self) -> str | None:
         for worker in self._lost_batches():
-            return _LACK_OF_SHARED_MEMORY if (worker.lost or {})["is_of_shm"] else _NOT_PICKLABLE
+            return _LACK_OF_SHARED_MEMORY if (worker.lost or {})["is_of_shm"] else _LOST_BATCH
         return next(filter(None, map(self._cause_of, self.waits)), None)
 
     def _cause_of(self, wait: Wait) -> str | None:
@@ -185,7 +186,7 @@ def hidden_error(process: ProcessStatus) -> dict[str, Any] | None:
 
 def _is_in_its_call(process: ProcessStatus) -> bool:
     """After an asynchronous collective it is free to make the others."""
-    place = Place(*process.place) if process.place else None
+    place = Location(*process.place) if process.place else None
     return place is not None and (place.is_in_distributed or place.is_in_backward)
 
 
@@ -194,7 +195,7 @@ def _doing(process: ProcessStatus) -> str:
         return f"ended with status 0{wording.after_steps(process)}"
     verb = "waits for a batch" if process.awaits else _DOING.get(process.activity or "")
     if not process.is_place_exact and process.place and not verb:
-        doing = f"was last seen at {Place(*process.place).words}"
+        doing = f"was last seen at {Location(*process.place).words}"
     else:
         doing = (verb or ("is" if process.place else "has left no stack")) + wording.situation(process)
     return f"has done {progress}, and {doing}" if (progress := wording.progress_of(process)) else doing

@@ -31,7 +31,7 @@ class ProcessStatus:
     usual_pause: float = 0.0
 
     activity: str | None = None  # "idle", "busy", "stopped" or "GIL"
-    place: Sequence[Any] | None = None  # a Place
+    place: Sequence[Any] | None = None  # a Location
     is_place_exact: bool = True  # otherwise it was only last seen there
     is_loading: bool = False
     sample: int | None = None
@@ -62,7 +62,9 @@ class ProcessStatus:
     def name(self) -> str:
         if self.worker is not None:
             return f"worker {self.worker}" + ("" if self.rank is None else f" of rank {self.rank}")
-        return f"rank {self.rank}" if self.is_a_rank else "the program" if self.is_first else f"process {self.pid}"
+        if self.is_a_rank:
+            return f"rank {self.rank}"
+        return "the launcher" if self.is_a_launcher else "the program" if self.is_first else f"process {self.pid}"
 
     @property
     def signal(self) -> int | None:

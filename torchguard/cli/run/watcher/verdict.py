@@ -70,7 +70,7 @@ class JobEnd:
 
     def __init__(self, first: ProcessStatus, processes: Sequence[ProcessStatus], received: Received | None) -> None:
         self.first, self._received, self._all = first, received, processes
-        self._working = at_work(processes)
+        self._working = at_work(processes) or list(processes)  # a launcher may wait for the other machines
         troubles = [each.trouble_at for each in processes if each.is_in_trouble and each.trouble_at]
         self._trouble_at = min(troubles, default=first.trouble_at or 0)
         others = [each for each in processes if not each.is_a_rank and each not in self._working]
@@ -126,8 +126,11 @@ class JobEnd:
         failed = [each for each in self._working if each.has_anothers_error]
         if not failed or not (stall.workers or len(stall.ranks) > 1 or unknown_ranks(self._working)):
             return None
-        what = "timed out" if any(map(stalls.has_timed_out, failed)) else "lost contact with the others"
-        return while_running(self._headline(f"{wording.names_of(failed)} {what}."), self._working)
+        late = list(filter(stalls.has_timed_out, failed))
+        event = (
+            f"{wording.names_of(late)} timed out." if late else f"{wording.names_of(failed)} failed in a collective."
+        )
+        return while_running(self._headline(event), self._working)
 
     def _time_stuck(self) -> float | None:
         quiet = min((each.quiet for each in self._working), default=0.0)
@@ -176,6 +179,8 @@ class JobEnd:
         if is_a_mismatch or had_waited:
             rows += stall.rows([each for each in self._working if each.worker is None and not each.has_own_error])
         rows += [(each, "failed as a consequence") for each in followers if not stalls.has_timed_out(each)]
+        if len(rows) == 1:
+            headline = f"{first.name} {rows.pop()[1]}"
         closing = [stall.cause()] if is_a_mismatch else [_about_the_largest(deaths), _about_oom(deaths)]
         closing += [stall.cause()] * (had_waited and not is_a_mismatch)
         return wording.table(self._headline(headline) if had_waited else headline, rows, *closing)
@@ -184,7 +189,7 @@ class JobEnd:
 def _is_held_up(stall: Stall, seconds: float) -> bool:
     """Whether a rank has waited that long in a collective, or a loader for a worker."""
     waiting = [stall.ranks[rank] for wait in stall.waits for rank in wait.waiting]
-    return any(each.quiet > seconds for each in (*waiting, *stall.workers))
+    return any(each.quiet > seconds or each.lost for each in (*waiting, *stall.workers))
 
 
 def _fate(process: ProcessStatus, is_first: bool = False) -> str:
@@ -217,5 +222,5 @@ def _about_oom(deaths: Sequence[ProcessStatus]) -> str | None:
     if any(each.is_an_oom_kill for each in deaths if each.signal in (SIGKILL, None)):
         return "The kernel counted a kill at that time: the job or its machine ran out of memory."
     if any(each.is_an_oom_kill is False for each in deaths if each.signal == SIGKILL):
-        return "The kernel counted no kill for lack of memory, so a person or a program sent the signal."
+        return "The kernel counted no kill for lack of memory. Look for a limit in your scheduler's log."
     return None

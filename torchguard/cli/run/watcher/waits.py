@@ -6,7 +6,7 @@ import math
 from typing import Any, Iterator, NamedTuple, Sequence
 
 from ..record import Loop
-from .places import Place
+from .places import Location
 from .status import ProcessStatus
 
 # By what its name holds once the underscores are gone. The first that fits counts.
@@ -85,7 +85,7 @@ def _wait_for(key: str, number: int, listed: Any, members: Sequence[int], ranks:
 def _is_elsewhere(rank: ProcessStatus | None) -> bool:
     if rank is None or (rank.has_ended and rank.status != 0 and not rank.place):
         return False
-    place = Place(*rank.place) if rank.place else None
+    place = Location(*rank.place) if rank.place else None
     return rank.status == 0 or (place is not None and not place.is_in_backward and not place.is_in_distributed)
 
 
@@ -98,7 +98,7 @@ def _passes(loop: Loop) -> Iterator[tuple[int, int, bool]]:
 def shared_loop(other: ProcessStatus, waiting: ProcessStatus) -> Loop | None:
     """The other's latest pass of the loop that the waiting rank is in."""
     own = waiting.latest_loop
-    is_in_backward = bool(waiting.place and Place(*waiting.place).is_in_backward)  # accelerate reads a batch ahead
+    is_in_backward = bool(waiting.place and Location(*waiting.place).is_in_backward)  # accelerate reads a batch ahead
     if own is None or (own.has_run_out and not is_in_backward):
         return None
     return next((Loop(*loop) for loop in other.loops if Loop(*loop).site == own.site), None)

@@ -6,7 +6,7 @@ import itertools
 from typing import Any, Iterable, Sequence, Tuple
 
 from ....messages.amounts import amount, counted
-from .places import Place
+from .places import Location
 from .status import ProcessStatus
 
 Row = Tuple[ProcessStatus, str]
@@ -14,7 +14,8 @@ Row = Tuple[ProcessStatus, str]
 _MOST_LINES = 12
 _MOST_RUNS = 6  # of ranks in one name
 _WIDEST_NAME = 24
-_LEAST_GROWTH = 1 << 10  # bytes
+_SINGULAR = ("has", "is", "was", "holds", "waits")
+_LEAST_GROWTH = 8 << 20  # bytes, over all the steps so far
 
 
 def ranks_named(ranks: Iterable[int]) -> str:
@@ -37,17 +38,23 @@ def sentence_about(processes: Sequence[ProcessStatus], rest: str) -> str:
 
 def table(headline: str, rows: Sequence[Row], *closing: str | None) -> str:
     """Processes of which the same is said share a line."""
-    by_words: dict[tuple[bool, str], list[ProcessStatus]] = {}
+    by_process: dict[int, Row] = {}
     for process, words in rows:
+        by_process[id(process)] = process, "\n".join([*by_process.get(id(process), ())[1:], words])
+    by_words: dict[tuple[bool, str], list[ProcessStatus]] = {}
+    for process, words in by_process.values():
         by_words.setdefault((process.is_a_rank, words), []).append(process)
-    named = [(names_of(processes), words) for (_, words), processes in by_words.items()]
+    named = [
+        (names_of(processes), "each " * (len(processes) > 1 and words.startswith(_SINGULAR)) + words)
+        for (_, words), processes in by_words.items()
+    ]
     if len(named) > _MOST_LINES:  # the last lines are of the ranks and workers that the others wait for
         half = _MOST_LINES // 2
         named[half:-half] = [("...", f"{counted(len(named) - 2 * half, 'more line')} of this kind")]
     width = max((len(name) for name, _ in named if len(name) <= _WIDEST_NAME), default=0)
     indent = "\n" + " " * (width + 4)
     lines = [*(f"{name:<{width}}  " + words.replace("\n", indent) for name, words in named), *filter(None, closing)]
-    return "\n  ".join([f"torchguard: {headline}", *lines])
+    return "\n  ".join([*f"torchguard: {headline}".splitlines(), *lines])
 
 
 def situation(process: ProcessStatus, when: str = "") -> str:
@@ -56,7 +63,7 @@ def situation(process: ProcessStatus, when: str = "") -> str:
     if not process.place:
         return facts
     at = ", last seen at" if not process.is_place_exact else ", at" if facts else " at"
-    return f"{facts}{at} {Place(*process.place).words}"
+    return f"{facts}{at} {Location(*process.place).words}"
 
 
 def progress_of(process: ProcessStatus) -> str | None:
@@ -86,7 +93,7 @@ def samples_of(process: ProcessStatus) -> list[int]:
 
 def error_with_place(error: dict[str, Any]) -> str:
     text = error["text"].rstrip(".")
-    return f"{text}\nIt was raised at {Place(*error['place']).words}" if error["place"] else text
+    return f"{text}\nIt was raised at {Location(*error['place']).words}" if error["place"] else text
 
 
 def shared_memory(process: ProcessStatus) -> str:
@@ -100,7 +107,7 @@ def memory_of(process: ProcessStatus) -> str | None:
     words = f"had {amount(process.memory)} of memory to itself"
     if process.growth is None:
         return words
-    if process.growth < _LEAST_GROWTH:
+    if process.growth * (process.steps or process.batches) < _LEAST_GROWTH:
         return f"{words}, and no steady growth"
-    growth = amount(process.growth) if process.growth >= 1 << 18 else f"{process.growth / (1 << 10):.0f} KiB"
+    growth = amount(process.growth) if process.growth >= 1 << 18 else f"{process.growth / (1 << 10):,.1f} KiB"
     return f"{words}, growing by {growth} a {'step' if process.steps else 'batch'}"

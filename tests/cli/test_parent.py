@@ -1,0 +1,201 @@
+"""`run` stays as the job's parent, and neither the job nor whoever started it can tell."""
+
+import os
+import pty
+import select
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from ..support import ROOT, script
+from .jobs import RUN, Job, state_of, until
+
+COUNTS_SIGNALS = """
+    import os, signal, time
+    for number in (signal.SIGUSR1, signal.SIGINT, signal.SIGTERM, signal.SIGWINCH, signal.SIGCONT):
+        signal.signal(number, lambda number, _: os.write(1, b"%d " % number))
+    with open("pid", "w") as file:
+        file.write(str(os.getpid()))
+    open("arrived", "w").close()
+    while not os.path.exists("end"):
+        time.sleep(0.01)
+"""
+
+
+def started(folder, code=COUNTS_SIGNALS, **options):
+    job = Job(folder, code, **options)
+    until(job.has_arrived)
+    until(lambda: any(b"witness" in Path(f"/proc/{each}/cmdline").read_bytes() for each in job.processes()))
+    job.child = int((folder / "pid").read_text())
+    return job
+
+
+def finish(job):
+    (job.folder / "end").touch()
+    assert job.process.wait(30) == 0
+    assert not job.processes() and not list(job.temporary.glob("torchguard*"))
+
+
+SENDERS = {
+    "to run": lambda job, number: os.kill(job.process.pid, number),
+    "to the group": lambda job, number: os.killpg(job.process.pid, number),
+    "to each process": lambda job, number: [os.kill(each, number) for each in job.processes()],
+    "to the job": lambda job, number: os.kill(job.child, number),
+}
+
+
+@pytest.mark.parametrize("sender", SENDERS)
+@pytest.mark.parametrize("own_group", ["", "import os; os.getpgrp() == os.getpid() or os.setpgrp()"])
+def test_each_signal_arrives_once(sender, own_group, tmp_path):
+    if own_group and sender == "to each process":
+        pytest.skip("it cannot be told from a signal to the group, which the job has left")
+    numbers = [signal.SIGUSR1, signal.SIGINT, signal.SIGTERM, signal.SIGWINCH]
+    with started(tmp_path, start=own_group) as job:
+        for count, number in enumerate(numbers, 1):
+            SENDERS[sender](job, number)
+            until(lambda count=count: len(job.output.split()) >= count)
+        time.sleep(0.3)
+        finish(job)
+    assert list(map(int, job.output.split())) == numbers
+
+
+@pytest.mark.parametrize("sender", ["to run", "to the group", "to the job"])
+def test_stopping_and_continuing(sender, tmp_path):
+    with started(tmp_path) as job:
+        SENDERS[sender](job, signal.SIGSTOP)
+        until(lambda: state_of(job.child) == state_of(job.process.pid) == "T")
+        SENDERS[sender](job, signal.SIGCONT)
+        until(lambda: "T" not in (state_of(job.child), state_of(job.process.pid)))
+        time.sleep(0.3)
+        finish(job)
+    assert job.output.split() == [str(int(signal.SIGCONT))]
+
+
+@pytest.mark.parametrize("sender", ["to run", "to the group", "to the job"])
+def test_sigkill_leaves_nothing_behind(sender, tmp_path):
+    with started(tmp_path) as job:
+        assert len(job.processes()) == 4 and list(job.temporary.glob("torchguard*"))
+        SENDERS[sender](job, signal.SIGKILL)
+        assert job.process.wait(30) == -signal.SIGKILL
+        until(lambda: not job.processes() and not list(job.temporary.glob("torchguard*")), seconds=10)
+
+
+@pytest.mark.slow
+def test_the_job_goes_on_without_its_helpers_and_still_gets_its_outcome(tmp_path):
+    with started(tmp_path, start="import torch") as job:
+        for helper in set(job.processes()) - {job.process.pid, job.child}:
+            os.kill(helper, signal.SIGKILL)
+        job.process.send_signal(signal.SIGUSR1)
+        until(lambda: job.output)
+        finish(job)
+        assert job.report()["outcome"] == "finished" and job.output.split() == [str(int(signal.SIGUSR1))]
+
+
+@pytest.mark.slow
+def test_the_job_goes_on_if_no_record_can_be_written(tmp_path):
+    code = """
+        import resource
+        resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+        import torch
+        print(sum(torch.utils.data.DataLoader(range(4))).item())
+    """
+    finished = subprocess.run([*RUN, script(tmp_path, code)], capture_output=True, text=True, cwd=ROOT)
+    assert (finished.returncode, finished.stdout, finished.stderr) == (0, "6\n", "")
+
+
+def test_a_pipe_that_the_job_closes_is_closed(tmp_path):
+    path = script(tmp_path, "import os, sys; os.close(1); sys.stdin.read(); os._exit(0)")
+    with subprocess.Popen([*RUN, path], stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=ROOT) as process:
+        assert select.select([process.stdout], [], [], 30)[0] and process.stdout.read() == b""
+        assert process.poll() is None
+
+
+def test_a_debugger_ctrl_z_and_ctrl_c_in_a_terminal(tmp_path):
+    code = """
+        import time
+        import pdb; pdb.Pdb(nosigint=True).set_trace()
+        try:
+            print("sleep" + "ing"); time.sleep(99)
+        except KeyboardInterrupt:
+            time.sleep(0.5); raise SystemExit(7)
+    """
+    shell, terminal = pty.fork()
+    if not shell:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        os.execvpe("bash", ["bash", "--norc", "-i"], {**os.environ, "PYTHONPATH": str(ROOT), "HISTFILE": os.devnull})
+
+    def answer(typed, expected):
+        os.write(terminal, typed.encode())
+        seen = b""
+        while expected.encode() not in seen:
+            assert select.select([terminal], [], [], 30)[0], seen
+            seen += os.read(terminal, 4096)
+
+    try:
+        answer(f"{' '.join(RUN)} {script(tmp_path, code)}\n", "(Pdb)")
+        answer("p 6 * 7\n", "42")
+        answer("\x1a", "Stopped")
+        answer("fg\n", "script.py")
+        answer("c\n", "sleeping")
+        os.write(terminal, b"\x03")
+        answer("echo status=$?\n", "status=7")
+    finally:
+        os.kill(shell, signal.SIGHUP)
+        os.close(terminal)
+        os.waitpid(shell, 0)
+
+
+OWN_HANDLERS = """
+    import faulthandler, multiprocessing, os, signal, sys, torch
+
+    def child():
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    signal.signal(signal.SIGTERM, lambda *_: print("handled", flush=True))
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start(); process.join()
+    faulthandler.register(signal.SIGTERM, sys.stdout, all_threads=False, chain=True)
+    os.kill(os.getpid(), signal.SIGTERM)
+    print(process.exitcode, flush=True)
+    faulthandler.enable(sys.stdout, all_threads=False)
+    os.abort()
+"""
+
+
+@pytest.mark.slow
+def test_the_programs_own_handlers_work_as_without_it(tmp_path):
+    path = script(tmp_path, OWN_HANDLERS)
+    plain, guarded = (
+        subprocess.run([*start, path], capture_output=True, text=True, cwd=ROOT) for start in ([sys.executable], RUN)
+    )
+    assert plain.stdout.count("handled") == 2 and "Fatal Python error" in plain.stdout
+    assert (guarded.returncode, guarded.stdout) == (plain.returncode, plain.stdout)
+
+
+@pytest.mark.slow
+def test_asking_for_the_stack_interrupts_no_call(tmp_path):
+    code = "import ctypes, torch\nprint('left:', ctypes.PyDLL(None).sleep(5))"
+    with Job(tmp_path, code, "--stall", "2") as job:
+        assert job.process.wait(60) == 0
+    assert "left: 0" in job.output and "holds the GIL at train.py:2" in job.output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("start, added", [([sys.executable], 0), (RUN, 1)])
+def test_only_run_adds_a_thread(start, added, tmp_path):
+    code = """
+        import os, torch, torchguard
+        torchguard.enable()
+        print(len(os.listdir("/proc/self/task")))
+    """
+    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+    commands = (
+        [sys.executable, script(tmp_path, code.replace("torchguard.enable()", ""), "plain.py")],
+        [*start, script(tmp_path, code)],
+    )
+    plain, guarded = (int(subprocess.check_output(command, env=environment)) for command in commands)
+    assert guarded - plain == added
