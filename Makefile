@@ -71,6 +71,7 @@ docs: $(READY)
 bench: front
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.going_on
+	$(BIN)/python -m benchmarks.watching
 	$(BIN)/python -m tests.drygpu -m benchmarks.front
 	$(BIN)/python -m tests.drygpu -m benchmarks.host_time
 	$(BIN)/python -m tests.drygpu -m benchmarks.device_counts

@@ -47,7 +47,7 @@ class ProgressCounters:
                 if not torch.compiler.is_compiling():
                     note_step(optimizer)
 
-            internals.training.after_every_step(after_step)
+            patches.on_undo(internals.training.after_every_step(after_step).remove)
 
     def _note_step(self, optimizer: Any) -> None:
         """With several optimizers, a new step begins when one of them steps again."""
