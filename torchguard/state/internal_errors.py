@@ -21,7 +21,7 @@ def is_interruption(error: BaseException) -> bool:
     steps = list(_steps_of(error.__traceback__))
     # Some Pythons leave an IndexError of torch's bare if its text is not UTF-8.
     is_bare = not error.args and not isinstance(error, (MemoryError, AssertionError, StopIteration, IndexError))
-    if is_bare and not (steps and _is_a_raise_statement(steps[-1])):
+    if is_bare and not (steps and is_a_raise_statement(steps[-1])):
         return True  # one thread can raise only a bare class in another
     if all(str(step.tb_frame.f_globals.get("__name__")).startswith("torchguard.") for step in steps[1:]):
         return False
@@ -39,7 +39,7 @@ def _steps_of(traceback: TracebackType | None) -> Iterator[TracebackType]:
         traceback = traceback.tb_next
 
 
-def _is_a_raise_statement(step: TracebackType) -> bool:
+def is_a_raise_statement(step: TracebackType) -> bool:
     return step.tb_frame.f_code.co_code[step.tb_lasti] == opcode.opmap["RAISE_VARARGS"]
 
 

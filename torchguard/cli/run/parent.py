@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import os
 import resource
@@ -28,6 +29,7 @@ class Parent:
         self._child = self._watcher = self._witness = 0
         self._to_watcher = self._to_witness = self._from_witness = -1
         self._statuses: dict[int, int] = {}
+        self._to_pass_on: collections.deque[tuple[float, int, int | None]] = collections.deque()  # when, which, whose
 
     def start_job(self, execute: Callable[[], object]) -> int:
         """`execute` is called in the child, and does not return. Its OSError is raised here."""
@@ -83,17 +85,17 @@ class Parent:
     def wait(self) -> int:
         """The job's status, which is negative for a signal."""
         while self._child not in self._statuses:
-            number, sender = _next_signal()
-            if number == signal.SIGCHLD:
-                self._reap()
-            elif sender != os.getpid():  # as is SIGPIPE, when a helper has gone
+            number, sender = _next_signal(self._to_pass_on[0][0] if self._to_pass_on else None)
+            if number not in (None, signal.SIGCHLD) and sender != os.getpid():  # as is SIGPIPE, if a helper has gone
                 _tell(self._to_watcher, f"signal {number}\n".encode())
+                self._to_pass_on.append((time.monotonic() + _SECONDS_FOR_THE_SENDER, number or 0, sender))
+            while self._to_pass_on and self._to_pass_on[0][0] <= time.monotonic():
                 with contextlib.suppress(OSError):
-                    self._pass_on(number, sender)
+                    self._pass_on(*self._to_pass_on.popleft()[1:])
+            self._reap()
         return self._statuses[self._child]
 
     def _pass_on(self, number: int, sender: int | None) -> None:
-        time.sleep(_SECONDS_FOR_THE_SENDER)
         if not self._was_for_everyone(number):
             os.kill(os.getppid() if sender == self._child else self._child, number)
         elif self._has_left_the_group():
@@ -130,7 +132,7 @@ class Parent:
                     if os.tcgetpgrp(terminal.fileno()) == os.getpid():
                         os.tcsetpgrp(terminal.fileno(), self._child)
                         return os.killpg(self._child, signal.SIGCONT)
-        if signal.SIGCONT not in signal.sigpending():
+        if signal.SIGCONT not in (*signal.sigpending(), *(each for _, each, _ in self._to_pass_on)):
             _tell(self._to_witness, b"\0")
             _suffer(number)
             _tell(self._to_witness, b"\0")
@@ -170,11 +172,16 @@ def _suffer(number: int) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, {number})
 
 
-def _next_signal() -> tuple[int, int | None]:
+def _next_signal(deadline: float | None) -> tuple[int | None, int | None]:
     """And its sender, where the system tells."""
     numbers = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
+    seconds = None if deadline is None else max(0.0, deadline - time.monotonic())
+    if seconds is not None and not signal.sigpending():
+        time.sleep(min(seconds, 0.002))  # not every system has `sigtimedwait`
+        return None, None
     if sys.platform == "darwin":
-        return signal.sigwait(numbers - {signal.SIGPIPE}), None
+        number = signal.sigwait(numbers)
+        return None if number == signal.SIGPIPE else number, None
     info = signal.sigwaitinfo(numbers)
     return info.si_signo, info.si_pid
 

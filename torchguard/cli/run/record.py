@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Sequence
 
 BEAT = 0  # goes up while the process's own thread of ours can get the GIL
 STEPS = 1
-BATCHES = 2  # received, or in a worker loaded
+BATCHES = 2  # received, or in a worker begun
 COLLECTIVES = 3  # goes up whenever some have been issued
 LOADING = 4  # how many indices the batch that is being loaded has; -1 if they are not known
 SAMPLE = 5  # 1 while INDEX is the one that is being loaded
@@ -42,6 +42,10 @@ COUNTERS = INDICES + MOST_INDICES
 REQUEST = 9  # above SIGRTMIN: the signal by which the watcher asks for the stacks
 DOORBELL = "doorbell"  # a pipe, by which a process wakes the watcher
 
+# Taken now, because our thread must not call the mocks of a program's tests.
+_open, _write, _close, _replace = os.open, os.write, os.close, os.replace
+_to_json = json.JSONEncoder(default=repr).encode  # a dataset's keys may be of any type
+
 
 def blank_counters() -> memoryview:
     return memoryview(bytearray(8 * COUNTERS)).cast("q")
@@ -67,7 +71,7 @@ def this_machine() -> str:
 
 class RecordFiles:
     def __init__(self, folder: str, name: str) -> None:
-        self.folder = folder
+        self._doorbell = os.path.join(folder, DOORBELL)
         self.counters, self.state, self.stacks = (os.path.join(folder, name + end) for end in (".bin", ".json", ".txt"))
 
     def map_new_counters(self) -> memoryview:
@@ -76,19 +80,25 @@ class RecordFiles:
             return memoryview(mmap.mmap(file.fileno(), 8 * COUNTERS)).cast("q")
 
     def write_state(self, state: dict[str, Any], is_urgent: bool) -> None:
+        text = _to_json(state).encode()
         with contextlib.suppress(OSError):
-            with open(f"{self.state}.new", "w", encoding="ascii", opener=private) as file:
-                file.write(json.dumps(state, default=repr))  # a dataset's keys may be of any type
-            os.replace(file.name, self.state)
+            if _write_to(f"{self.state}.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, text):
+                _replace(f"{self.state}.new", self.state)
             if is_urgent and os.name != "nt":
-                bell = os.open(os.path.join(self.folder, DOORBELL), os.O_RDWR | os.O_NONBLOCK)  # never a SIGPIPE
-                with open(bell, "wb", buffering=0) as pipe:
-                    pipe.write(b".")
+                _write_to(self._doorbell, os.O_RDWR | os.O_NONBLOCK, b".")  # as a reader too, or it might be SIGPIPE
 
     def remove(self) -> None:
         for path in (self.state, self.counters, self.stacks):
             with contextlib.suppress(OSError):
                 os.remove(path)
+
+
+def _write_to(path: str, flags: int, data: bytes) -> bool:
+    descriptor = _open(path, flags, 0o600)
+    try:
+        return _write(descriptor, data) == len(data)
+    finally:
+        _close(descriptor)
 
 
 def private(path: str, flags: int) -> int:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-import pickle
 import re
+from pickle import loads  # by name, since another thread must not call a test's mock
 from typing import Any, Callable, Iterator
 
 import torch.distributed as distributed
@@ -45,14 +45,14 @@ def _dumps(used: set[str]) -> Iterator[Callable[..., bytes]]:
 
 def counts(used: set[str]) -> tuple[list[int], list[int]]:
     """For each group, the last collective that was issued, and the last that has finished. It takes some 50 µs."""
-    statuses = [each for dump in _dumps(used) for each in pickle.loads(dump(False)).get("pg_status", {}).values()]
+    statuses = [each for dump in _dumps(used) for each in loads(dump(False)).get("pg_status", {}).values()]
     issued = [status["last_enqueued_collective"] for status in statuses]
     return issued, [status["last_completed_collective"] for status in statuses]
 
 
 def recorded(used: set[str]) -> list[dict[str, Any]] | None:
     """The last 2,000 collectives or so, oldest first. None if this release records none, or has been told not to."""
-    entries = [entry for dump in _dumps(used) for entry in pickle.loads(dump()).get("entries", ())]
+    entries = [entry for dump in _dumps(used) for entry in loads(dump()).get("entries", ())]
     return [entry for entry in entries if not entry.get("is_p2p")] if entries else None
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import linecache
+import multiprocessing
 import re
 import traceback
 from types import FrameType
@@ -153,26 +154,31 @@ def batches_delivered(iterator: Any) -> int:
     return int(iterator._num_yielded)
 
 
-def batch_awaited_in(frames: Iterable[FrameType]) -> dict[str, Any] | None:
-    """If these frames wait for a batch from workers. `batch` is None unless they wait for just that one, for ever."""
+def batch_awaited_in(frames: Iterable[FrameType], is_main: bool) -> dict[str, Any] | None:
+    """If a thread with these frames waits for workers. `batch` is None unless the program needs just that one."""
     waits = (frame for frame in frames if frame.f_code.co_name == "_try_get_data" and _is_torchs(frame))
     iterator = next((variables_of(frame).get("self") for frame in waits), None)
     if iterator is None:
         return None
-    is_for_ever = not iterator._timeout and getattr(iterator, "_in_order", True)
-    return {"batch": iterator._rcvd_idx if is_for_ever else None, "workers": [each.pid for each in iterator._workers]}
+    workers, task = [each.pid for each in iterator._workers], iterator._task_info.get(iterator._rcvd_idx)
+    is_for_ever = is_main and not iterator._timeout and getattr(iterator, "_in_order", True)
+    batch = iterator._rcvd_idx if is_for_ever else None
+    return {"batch": batch, "workers": workers, "from": workers[task[0]] if task else None, "is_main": is_main}
 
 
 class StartingWorker(NamedTuple):
     number: int
     queue: Any
+    owner: int | None  # the process with the loader, which is not its parent if a fork server has made it
 
 
 def worker_starting_in(frames: Iterable[FrameType]) -> StartingWorker | None:
     for frame in frames:
         if frame.f_code.co_name == "_worker_loop":
             variables = variables_of(frame)
-            return StartingWorker(variables["worker_id"], variables["data_queue"]) if "worker_id" in variables else None
+            owner = getattr(multiprocessing.parent_process(), "pid", None)
+            if "worker_id" in variables and "data_queue" in variables:  # another library's loop may have neither
+                return StartingWorker(variables["worker_id"], variables["data_queue"], owner)
     return None
 
 

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import inspect
 import traceback
 from typing import Any
 
 from .... import failures
 from ....messages import notes
-from ....messages.text import first_line, text_without_secrets, without_secrets
-from ....runtime import exits, internals
+from ....messages.text import text_without_secrets, without_secrets
+from ....runtime import exits, internals, stack
 from ....runtime.excepthooks import uncaught_error
-from ....state.internal_errors import unless_it_fails
+from ....state.internal_errors import is_a_raise_statement, unless_it_fails
 from .snapshots import frames_of
 
 _FOR_A_SIGNAL = ("KeyboardInterrupt", "SignalException", "SIGTERMException")  # Python's, torchrun's and Lightning's
@@ -28,14 +29,28 @@ def in_brief(error: BaseException) -> dict[str, Any]:
 
 
 def _words_for(error: BaseException) -> dict[str, Any]:
-    text = unless_it_fails(lambda: text_without_secrets(first_line(error)))
-    chain = list(notes.causes_of(error))
+    text = text_without_secrets(_text_of(error).strip().partition("\n")[0][:300])
+    of_torch = [link for link in notes.causes_of(error) if _is_from_torch(link)]
     return {
-        "text": type(error).__name__ + (f": {text}" if text and isinstance(text, str) else ""),
+        "text": type(error).__name__ + f": {text}" * bool(text),
         "frames": frames_of(traceback.walk_tb(error.__traceback__))[::-1],
-        "is_about_a_peer": unless_it_fails(lambda: any(map(internals.collectives.is_about_a_peer, chain))) is True,
-        "is_about_a_worker": unless_it_fails(lambda: any(map(internals.loaders.has_broken_down, chain))) is True,
+        "is_about_a_peer": any(map(internals.collectives.is_about_a_peer, of_torch)),
+        "is_about_a_worker": any(map(internals.loaders.has_broken_down, of_torch)),
     }
+
+
+def _text_of(error: BaseException) -> str:
+    """Without running the program's code, which a handled error must not cause."""
+    is_plain = all(type(each) in (str, int) for each in error.args) and not inspect.isfunction(type(error).__str__)
+    return str(error) if is_plain else next((each for each in error.args if type(each) is str), "")
+
+
+def _is_from_torch(error: BaseException) -> bool:
+    """The program's own `raise` may use any words."""
+    step = error.__traceback__
+    while step is not None and step.tb_next is not None:
+        step = step.tb_next
+    return step is not None and (stack.is_torchs(step.tb_frame.f_code.co_filename) or not is_a_raise_statement(step))
 
 
 def in_full(error: BaseException) -> dict[str, Any]:
@@ -53,8 +68,8 @@ def in_full(error: BaseException) -> dict[str, Any]:
 class Ending:
     """It keeps words, and no error. The exit status is for the watcher to learn."""
 
-    def __init__(self, explains: bool) -> None:
-        self._explains = explains
+    def __init__(self, has_a_report_file: bool) -> None:
+        self._has_a_report_file = has_a_report_file
         self._exits_for_a_signal = False
         self._complaint: str | None = None  # given to `sys.exit`
         self.was_told_to_stop = False
@@ -71,7 +86,7 @@ class Ending:
         return is_for_a_signal(error) if error is not None else by_an_exit or self.was_told_to_stop
 
     def complaint(self) -> str | None:
-        return self._complaint if exits.exits.has_ended_the_program() else None
+        return self._complaint if self._has_a_report_file and exits.exits.has_ended_the_program() else None
 
     def _note_an_exit(self, request: SystemExit) -> None:
         if exits.is_handling_a_signal_to_stop() or is_for_a_signal(request.__context__):
@@ -80,5 +95,5 @@ class Ending:
             self._exits_for_a_signal = False
         if isinstance(request.code, str) or not exits.is_repeated():
             self._complaint = request.code if isinstance(request.code, str) else None
-        if self._explains and not exits.is_a_success(request) and isinstance(request.__context__, Exception):
+        if self._has_a_report_file and not exits.is_a_success(request) and isinstance(request.__context__, Exception):
             failures.explain(request.__context__)

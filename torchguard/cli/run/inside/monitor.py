@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import ctypes
 import math
 import multiprocessing.util
 import os
@@ -31,8 +32,9 @@ from .ranks import Rank, own_command
 
 _TASK = "watching the job"
 _LONGEST_PAUSE = 1.5  # seconds without a collective, after which the Flight Recorder is read
-_SECONDS_FOR_A_BEAT = 0.5
-_SECONDS_FOR_A_BEAT_WITH_A_REPORT = 0.1  # whose counts have to be fresh when a signal ends the process
+_SECONDS_FOR_A_BEAT = 0.125
+_BEATS_FOR_A_LOOK = 4
+_BEATS_WHILE_IT_MOVES = 8
 
 
 class Monitor(failures.Observer):
@@ -40,7 +42,6 @@ class Monitor(failures.Observer):
         self._options = options
         self._progress, self._stacks, self._patches = ProgressCounters(), stacks.StackDumps(), Patches()
         self.rank = Rank()
-        self._seconds = _SECONDS_FOR_A_BEAT_WITH_A_REPORT if options.has_a_report else _SECONDS_FOR_A_BEAT
         self._left_for_a_fork = False
         self._begin_anew()
 
@@ -49,14 +50,15 @@ class Monitor(failures.Observer):
         self._files: RecordFiles | None = None
         self._state: dict[str, Any] = {}
         self._lock = threading.RLock()
-        self._heartbeat = Heartbeat(lambda: attempt(self._beat, _TASK), self._seconds)
+        self._heartbeat = Heartbeat(lambda: attempt(self._beat, _TASK), _SECONDS_FOR_A_BEAT)
         self._log: snapshots.CollectiveLog | None = None
         self._counts: tuple[list[int], list[int]] = [], []
-        self._position = self._beats_without_a_collective = 0
-        self.at_each_beat: Callable[[bool], None] = lambda has_moved: None
+        self._position = self._still_beats = self._looks_without_a_collective = 0
+        self._is_aborting = False
+        self.at_each_look: Callable[[], None] = lambda: None
 
     def start(self) -> None:
-        self.ending = ending.Ending(explains=bool(self._options.report_file))
+        self.ending = ending.Ending(has_a_report_file=bool(self._options.report_file))
         self.ending.watch_exits()
         failures.observers.append(self)
         if self._options.folder is None or self._options.machine != record.this_machine():
@@ -117,7 +119,8 @@ class Monitor(failures.Observer):
         self._left_for_a_fork, self.rank = False, Rank(is_forked=True)
         self._begin_anew()
         self._progress.count_in(record.blank_counters())
-        self._stacks.stop()
+        self._stacks.stop_watching_crashes()
+        snapshots.allow_collections()
 
     def _open_in_a_child(self) -> None:
         multiprocessing.util.Finalize(None, self._at_the_end_of_a_child, exitpriority=99)
@@ -127,9 +130,9 @@ class Monitor(failures.Observer):
         with self._stacks.ahead_of_new_handlers():
             set_handlers()
         if (worker := internals.loaders.worker_starting_in(stack.frames())) is not None:
-            self._progress.is_a_worker = True
+            self._progress.at_a_workers_pass = lambda: self.publish(lost=None)  # batches are numbered anew
             internals.loaders.on_a_lost_batch(worker, self._note_a_lost_batch)
-            self.publish(True, worker=worker.number, rank=None)
+            self.publish(True, worker=worker.number, rank=None, parent=worker.owner)
 
     def _note_a_lost_batch(self, number: int, error: BaseException) -> None:
         lost = {"batch": number, "why": first_line(error), "is_of_shm": internals.loaders.lacks_shared_memory(error)}
@@ -166,19 +169,20 @@ class Monitor(failures.Observer):
             if stacks.REQUEST:
                 signal.pthread_sigmask(signal.SIG_UNBLOCK, {stacks.REQUEST})
             self.publish(thread=thread)
-        position = record.position_of(counters)
-        self.at_each_beat(position != self._position)
-        if counters[record.BEAT] % round(_SECONDS_FOR_A_BEAT / self._seconds) == 0:
+        position, beat = record.position_of(counters), counters[record.BEAT]
+        self._position, self._still_beats = position, (self._still_beats + 1) * (position == self._position)
+        if beat % _BEATS_FOR_A_LOOK == 0:
             self._look_at_collectives()
-            if position == self._position:
-                self._look_at_the_main_thread()
-        self._position = position
+        if self._still_beats % _BEATS_FOR_A_LOOK == 1 or beat % _BEATS_WHILE_IT_MOVES == 0:
+            self._look_at_the_main_thread()
+            self.at_each_look()
 
     def _look_at_the_main_thread(self) -> None:
         position = record.position_of(self._progress.counters)
-        doing, handled = snapshots.main_thread()
-        is_an_error = isinstance(handled, Exception) and not isinstance(handled, StopIteration)
-        doing["handling"] = ending.in_brief(handled) if handled is not None and is_an_error else None
+        with snapshots.no_collections():
+            doing, handled = snapshots.main_thread()
+            is_an_error = isinstance(handled, Exception) and not isinstance(handled, StopIteration)
+            doing["handling"] = ending.in_brief(handled) if handled is not None and is_an_error else None
         self.publish(doing={**doing, "position": position})
 
     def _look_at_collectives(self) -> None:
@@ -187,11 +191,11 @@ class Monitor(failures.Observer):
         counts = self._log.counts()
         self._progress.counters[record.COLLECTIVES] += counts[0] != self._counts[0]
         if counts != self._counts:
-            self._counts, self._beats_without_a_collective = counts, 0
+            self._counts, self._looks_without_a_collective = counts, 0
             self.publish(collectives=None)
             return
-        self._beats_without_a_collective += 1
-        pause = self._beats_without_a_collective * _SECONDS_FOR_A_BEAT
+        self._looks_without_a_collective += 1
+        pause = self._looks_without_a_collective * _BEATS_FOR_A_LOOK * _SECONDS_FOR_A_BEAT
         is_due = pause >= min(_LONGEST_PAUSE, (self._options.stall or math.inf) / 2)
         if is_due and self._state.get("collectives") is None and self._log.can_afford_a_reading():
             self._publish_collectives()
@@ -219,10 +223,11 @@ class Monitor(failures.Observer):
 
     def saw_abort(self) -> None:
         """If it comes from a collective, the other ranks need time to read their recorders before they are ended."""
+        self._is_aborting = True
         self._publish_collectives()
         is_waiting = any(group["calls"][-1]["is_open"] for group in (self._state.get("collectives") or {}).values())
         if is_waiting and threading.get_ident() != threading.main_thread().ident:
-            time.sleep(2 * _LONGEST_PAUSE)
+            ctypes.PyDLL(None).sleep(int(2 * _LONGEST_PAUSE))  # with the GIL, so that the program cannot go on
 
     def _note_the_end(self, error: BaseException | None) -> None:
         if self._files is None or self._state.get("error"):
@@ -245,8 +250,11 @@ class Monitor(failures.Observer):
         self._at_exit(error if isinstance(error, (Exception, KeyboardInterrupt)) else None)
 
     def _at_exit(self, error: BaseException | None = None) -> None:
+        while self._is_aborting:  # the thread that aborts would never get the GIL again
+            time.sleep(1)
         with contextlib.suppress(KeyboardInterrupt):
             self._heartbeat.stop()
+        self._stacks.before_python_ends()
         error = error or self.ending.error()
         attempt(lambda: self._note_the_end(error), _TASK)
         attempt(lambda: self._note_the_failure(error), _TASK)

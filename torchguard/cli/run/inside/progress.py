@@ -25,7 +25,8 @@ _BATCHES, _HAS_RUN_OUT = map(Loop._fields.index, ("batches", "has_run_out"))
 class ProgressCounters:
     def __init__(self) -> None:
         self.counters = record.blank_counters()
-        self.is_a_worker = False
+        self.at_a_workers_pass: Callable[[], None] | None = None
+        self._fetcher: object = None  # a worker has a new one for each pass
         self._optimizers: dict[int, StepRecord] = {}
         self._have_stepped: set[int] = set()  # in the latest step
         self._loops: dict[int, int] = {}  # where the counters of each start, by its site
@@ -90,8 +91,16 @@ class ProgressCounters:
         self.counters[start : start + len(new)] = array.array("q", new)
         return start
 
+    def _counters_for(self, fetcher: object) -> memoryview:
+        if self.at_a_workers_pass is not None:
+            self.counters[BATCHES] += 1
+            if fetcher is not self._fetcher:
+                self._fetcher = fetcher
+                self.at_a_workers_pass()
+        return self.counters
+
     def _fetch(self, fetch: Callable[..., Any], fetcher: Any, args: Any, kwargs: Any) -> Any:
-        counters = self.counters
+        counters = self._counters_for(fetcher)
         asked: Any = args[0] if len(args) == 1 else None
         indices, is_one_by_one = _indices_below_subsets(fetcher, asked)
         if indices:
@@ -104,16 +113,14 @@ class ProgressCounters:
             return fetch(*args, **kwargs)
         finally:
             counters[LOADING] = counters[SAMPLE] = 0
-            counters[BATCHES] += self.is_a_worker
 
     def _fetch_from_a_stream(self, fetch: Callable[..., Any], fetcher: Any, args: Any, kwargs: Any) -> Any:
-        counters = self.counters
+        counters = self._counters_for(fetcher)
         counters[LOADING] = -1
         try:
             return fetch(*args, **kwargs)
         finally:
             counters[LOADING] = 0
-            counters[BATCHES] += self.is_a_worker
 
 
 def _noting_each(asked: Any, indices: Sequence[int], counters: memoryview) -> Iterator[Any]:

@@ -23,8 +23,6 @@ from . import ending
 from .monitor import Monitor
 from .ranks import own_command
 
-_BEATS_BETWEEN_COUNTS = 10  # while the program moves
-
 
 class Reporter(failures.Observer):
     def __init__(self, report: Report, options: RunOptions, monitor: Monitor) -> None:
@@ -34,7 +32,7 @@ class Reporter(failures.Observer):
         self._versions = Versions()
         self._rank = monitor.rank.now()
         self._paths: set[str] = set()  # a process may get its rank after it has written, and no file may stay "running"
-        self._beats, self._has_printed = 0, False
+        self._has_printed = False
 
     def start(self) -> None:
         atexit.register(self._at_exit)
@@ -42,7 +40,7 @@ class Reporter(failures.Observer):
         if self._options.report_file:
             self._versions.watch_for_the_card(then=self._update)
         self._update()
-        self._monitor.at_each_beat = self._at_a_beat
+        self._monitor.at_each_look = self._refresh
 
     def saw_uncaught(self, error: BaseException) -> None:
         """At once, since a failed job may hang until it is killed."""
@@ -52,11 +50,9 @@ class Reporter(failures.Observer):
     def saw_unraised(self, error: BaseException) -> None:
         self._update()
 
-    def _at_a_beat(self, has_moved: bool) -> None:
-        self._beats += 1
-        if not has_moved or self._beats % _BEATS_BETWEEN_COUNTS == 0:
-            self._rank = self._monitor.published_rank()
-            unless_it_fails(self._publish)  # the program's threads may be changing the counts
+    def _refresh(self) -> None:
+        self._rank = self._monitor.published_rank()
+        unless_it_fails(self._publish)  # the program's threads may be changing the counts
 
     def _at_exit(self) -> None:
         if os.getpid() != self._process:

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import sys
 import threading
 import time
 import traceback
 from types import FrameType
-from typing import Any, Callable, Iterable
+from typing import Any, Callable, Iterable, Iterator
 
-from ....introspect import heap
 from ....runtime import internals, stack
 from ....runtime.device import captures
 
 _KEPT_FOR_A_GROUP = 6
 _FIRST_ALLOWANCE = 0.25  # seconds for reading the Flight Recorder, which holds the GIL for some 40 ms
 _SHARE_OF_TIME = 0.001  # that is added to it
+_MORE_OBJECTS = 1_000_000
+_raised: list[int] = []  # the collector's first threshold, while ours stands in for it
 _clock = time.monotonic
 _current_exceptions: Callable[[], dict[int, Any]] = getattr(sys, "_current_exceptions", dict)  # from Python 3.10
 
@@ -24,15 +27,36 @@ def frames_of(steps: Iterable[tuple[FrameType, int]]) -> list[tuple[str, int, st
     return [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in steps]
 
 
+@contextlib.contextmanager
+def no_collections() -> Iterator[None]:
+    """The program's finalizers must not run on our thread. `gc.enable()` could undo the program's own `disable()`."""
+    if 0 < (first := gc.get_threshold()[0]) < _MORE_OBJECTS and not _raised:
+        _raised.append(first)
+        gc.set_threshold(first + _MORE_OBJECTS)
+    try:
+        yield
+    finally:
+        allow_collections()
+
+
+def allow_collections() -> None:
+    with contextlib.suppress(IndexError):
+        if gc.get_threshold()[0] == (first := _raised.pop()) + _MORE_OBJECTS:
+            gc.set_threshold(first)
+
+
 def main_thread() -> tuple[dict[str, Any], BaseException | None]:
     """And the error that it is handling, in an `except` or a `finally`."""
-    thread = threading.main_thread().ident or 0
-    with heap.collector_off():  # the program's finalizers must not run on this thread
-        innermost = sys._current_frames().get(thread)
-        steps = list(traceback.walk_stack(innermost)) if innermost else []
-        handled = _current_exceptions().get(thread)  # a tuple before Python 3.12
-        awaited = internals.loaders.batch_awaited_in(frame for frame, _ in steps)
-        return {"frames": frames_of(steps), "awaits": awaited}, handled[1] if type(handled) is tuple else handled
+    main, innermost = threading.main_thread().ident or 0, sys._current_frames()
+    del innermost[threading.get_ident()]  # it would hold itself
+    stacks = {thread: list(traceback.walk_stack(frame)) for thread, frame in innermost.items()}
+    awaited = (
+        internals.loaders.batch_awaited_in([frame for frame, _ in stacks[thread]], is_main=thread == main)
+        for thread in sorted(stacks, key=lambda thread: thread != main)
+    )
+    handled = _current_exceptions().get(main)  # a tuple before Python 3.12
+    doing = {"frames": frames_of(stacks.get(main, ())), "awaits": next(filter(None, awaited), None)}
+    return doing, handled[1] if type(handled) is tuple else handled
 
 
 class CollectiveLog:
@@ -50,7 +74,7 @@ class CollectiveLog:
 
     def counts(self) -> tuple[list[int], list[int]]:
         self._backends |= internals.collectives.backends()
-        with heap.collector_off():
+        with no_collections():
             return internals.collectives.counts(self._backends)
 
     def can_afford_a_reading(self) -> bool:
@@ -63,7 +87,7 @@ class CollectiveLog:
         """For each group, its members, the number of its last collective, and a few up to the oldest unfinished one."""
         start = _clock()
         self.note_the_groups()
-        with heap.collector_off():
+        with no_collections():
             entries = internals.collectives.recorded(self._backends)
             groups = None if entries is None else self._by_group(entries, has_just_failed)
             del entries

@@ -18,7 +18,7 @@ from ....messages.amounts import duration
 from ....state.flags import RunOptions
 from ... import say
 from .. import record
-from . import reports, verdict
+from . import reports, system, verdict
 from .job import LocalJob
 from .processes import WatchedProcess
 from .stalls import Stall
@@ -80,7 +80,7 @@ class JobWatcher:
             for kind, number in ((line.split()[0], int(line.split()[1])) for line in lines):
                 if kind == b"status":
                     self._status = number
-                elif number in TO_STOP:
+                elif number in TO_STOP and not system.ignores(self._options.first_process, number):
                     self._received = Received(number, time.time())
                     if number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
                         self._job.note_trouble(time.time())
@@ -98,8 +98,8 @@ class JobWatcher:
             self._job.forget_the_past(self._now)
             self._report_progress()
 
-    def _statuses(self) -> list[ProcessStatus]:
-        own = self._job.statuses()
+    def _statuses(self, as_they_are: bool = False) -> list[ProcessStatus]:
+        own = self._job.statuses(as_they_are)
         ranks = [each for each in own if each.is_a_rank and each.job is not None]
         if self._others is None or not ranks:
             return own
@@ -129,8 +129,8 @@ class JobWatcher:
             self._next_trade = self._now + min(30, max(0.3, quiet / 20))
 
     def _speak_if_need_be(self) -> None:
-        working = [] if self._job.is_in_trouble() else verdict.at_work(self._statuses())
-        proof = Stall(working).proof()
+        working = verdict.at_work(self._statuses(as_they_are=True))
+        proof = None if self._job.is_in_trouble() else Stall(working).proof()
         if proof != self._proof[0]:
             self._proof = proof, self._now
         elif proof and proof != self._told_proof and self._now - self._proof[1] >= _SECONDS_OF_PROOF:
@@ -156,7 +156,7 @@ class JobWatcher:
             if process is not first and process.state.get("rank") is not None and not process.ended_at:
                 self._report_on(process)
         status = self._job.status_of(first) if first else None
-        facts = {**_so_far(first, status), "progress": reports.progress_of(self._job.statuses(), self._now)}
+        facts = {**_so_far(first, status), "progress": reports.progress_of(self._job.statuses(True), self._now)}
         self._files.write_for_the_job(first.state if first else {}, facts)
 
     def _report_on(self, process: WatchedProcess) -> None:

@@ -13,7 +13,7 @@ from .processes import WatchedProcess
 from .status import ProcessStatus
 
 _SECONDS_TO_GO_ON = 10  # a program that advances this long after a death has survived it
-_SECONDS_OF_AFTERMATH = 120
+_SECONDS_OF_AFTERMATH = 75  # torchrun gives its ranks 30, and may do so twice
 _SECONDS_OF_A_STALL = 1
 _MOST_DEAD = 32
 _TIME_BETWEEN_SLOW_READINGS = 100  # as a multiple of what one takes
@@ -63,11 +63,14 @@ class LocalJob:
 
     def _has_gone_on(self, statuses: dict[str, ProcessStatus], now: float) -> bool:
         pairs = [(old, statuses[name]) for name, old in (self._before or {}).items() if name in statuses]
-        has_advanced = any(new.steps > old.steps + 2 for old, new in pairs if not new.is_in_trouble)
+        healthy = [(old, new) for old, new in pairs if not new.is_in_trouble and new.worker is None]
+        has_advanced = any(
+            (new.steps - old.steps if new.steps else new.batches - old.batches) > 2 for old, new in healthy
+        )
         return has_advanced or now > self._trouble_at + _SECONDS_OF_AFTERMATH
 
-    def statuses(self) -> list[ProcessStatus]:
-        before = self._before or {}
+    def statuses(self, as_they_are: bool = False) -> list[ProcessStatus]:
+        before = {} if as_they_are else self._before or {}
         gone = [each for name, each in before.items() if name not in self._statuses and each.worker is not None]
         return [*(_merged(before.get(name), each) for name, each in self._statuses.items()), *gone]
 
@@ -115,7 +118,7 @@ class LocalJob:
             status.rank = next((each.state.get("rank") for each in others if each.pid == process.state["parent"]), None)
         elif status.rank is None:
             children = (each for each in others if each.state.get("parent") == process.pid)
-            has_ranks = any(each.state.get("rank") is not None for each in children)
+            has_ranks = any(each.state.get("rank") is not None and each.status != 0 for each in children)
             status.is_a_launcher = has_ranks or process.state["starts_ranks"]
         return status
 
@@ -129,7 +132,11 @@ class LocalJob:
         if any(starts.get(each.rank, 0) > self.processes[name].started for name, each in ranks.items()):
             self._drop(list(ranks))  # they have been started again
             self._before = None
+        is_over = not any(each.state.get("rank") is not None for each in living)
         others = [name for name in dead if name not in ranks]
+        troubles = [each.trouble_at or 0 for each in ranks.values() if each.is_in_trouble]
+        if is_over and troubles and advanced > max(troubles) + _SECONDS_TO_GO_ON:
+            self._drop(list(ranks))
         is_notable = {
             name: dead[name].is_in_trouble or dead[name].has_own_error or dead[name].has_vanished for name in others
         }

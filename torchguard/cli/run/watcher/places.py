@@ -56,11 +56,10 @@ def place_of(frames: Frames, plumbing: dict[str, str], started: float) -> Locati
 class Dump(NamedTuple):
     frames: Frames
     crash: int | None = None  # the signal
-    is_its_last: bool = False  # written at a signal that ends the process, and not on request
 
 
 def parse_dump(text: str) -> Dump:
-    """faulthandler's. It gives the thread that crashed or was signalled, or else the main one, which comes last."""
+    """faulthandler's. It gives the thread that crashed, or else the main one, which comes last."""
     _, is_fatal, after = text.rpartition("Fatal Python error: ")
     crash = next((min(system.numbers_of(name)) for words, name in _CRASHES.items() if after.startswith(words)), None)
     stacks = re.findall(r"^(\w+).*\(most recent call first\):\n((?:  .*\n)*)", after, re.M)
@@ -68,7 +67,7 @@ def parse_dump(text: str) -> Dump:
     lines = (crashed or [lines for _, lines in stacks] or [""])[-1]
     found = re.findall(r'File "(.*)", line (\d+) in (.*)', lines)
     frames = [(_unescaped(file), int(line), name) for file, line, name in found]
-    return Dump(frames, crash if is_fatal else None, bool(is_fatal) or (bool(stacks) and stacks[-1][0] == "Stack"))
+    return Dump(frames, crash if is_fatal else None)
 
 
 def _unescaped(file: str) -> str:

@@ -16,7 +16,7 @@ from . import places, system
 from .places import Frames, Location
 from .status import ProcessStatus
 
-_SECONDS_WITHOUT_A_BEAT = 1.5  # after which the GIL is taken to be held
+_SECONDS_WITHOUT_A_BEAT = 1  # after which the GIL is taken to be held
 _SECONDS_TO_ABORT = 5
 _MOST_READINGS = 32  # of memory
 _MOST_OF_A_DUMP = 1 << 18  # bytes
@@ -177,7 +177,7 @@ class WatchedProcess:
         }
 
     def _activity(self) -> str | None:
-        if self.ended_at or not self._cpu or not self._stat:
+        if self.ended_at or self._dump.crash or not self._cpu or not self._stat:
             return None
         if self._stat.state in "Tt" or self._holds_the_gil:
             return "GIL" if self._holds_the_gil else "stopped"
@@ -185,26 +185,28 @@ class WatchedProcess:
         share = (used - used_before) / (end - start) if end - start > 0.3 else 0.1
         return "idle" if share < 0.05 else "busy" if share > 0.2 else None
 
-    def _whereabouts(self, doing: dict[str, Any]) -> tuple[Frames, bool]:
+    def _whereabouts(self, is_current: bool) -> tuple[Frames, bool]:
         """A stack, and whether it is certain to be the present one, or the last."""
         if error := self.state.get("error"):
             return error["frames"], True
-        if self._dump.frames and (self._dump.is_its_last or self._dump_at > self._beat_at):
+        if self._dump.frames and (self._dump.crash or self._dump_at > self._beat_at):
             return self._dump.frames, True
-        return doing.get("frames", ()), not self.ended_at and not self._holds_the_gil
+        frames = () if self.state.get("has_exited") else self.state.get("doing", {}).get("frames", ())
+        return frames, is_current and not self.ended_at and not self._holds_the_gil
 
     def status_at(self, now: float) -> ProcessStatus:
         state, counters = self.state, self._counters
-        doing = state.get("doing") or {}
-        doing = doing if doing.get("position") == record.position_of(counters) else {}
-        frames, is_exact = self._whereabouts(doing)
+        is_current = state.get("doing", {}).get("position") == record.position_of(counters)
+        doing = state["doing"] if is_current else {}
+        frames, is_exact = self._whereabouts(is_current)
         starts = range(record.LOOPS, INDEX, len(Loop._fields))
         loops = [
             record.loop_at(counters, at) for at in sorted(starts, key=lambda at: at != counters[record.LATEST_LOOP])
         ]
-        groups = None if self._holds_the_gil else state.get("collectives")
+        groups = None if self._holds_the_gil and not self._dump.crash else state.get("collectives")
         return ProcessStatus(
             pid=self.pid,
+            parent=state.get("parent"),
             rank=state.get("rank"),
             worker=state.get("worker"),
             job=state.get("job"),

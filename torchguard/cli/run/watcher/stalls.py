@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from typing import Any, Iterator, Sequence
 
 from ....messages.amounts import counted
@@ -29,10 +28,16 @@ _UNEVEN_BATCHES = (
 _OTHER_ORDERS = "Each waits for the other in another group. Make these collectives in the same order on every rank."
 _FEWER_COLLECTIVES = "finished that loop with fewer collectives. Look for a batch or a branch that not every rank took."
 _TIMEOUT = "If {} should take that long there, raise the process group's timeout. If not, start at that line."
-
-
-def has_timed_out(process: ProcessStatus) -> bool:
-    return process.has_anothers_error and bool(re.search("imed? ?out", (process.error or {})["text"]))
+_HIDDEN_OR_HARMLESS = (
+    "If the error that {} is handling is a real fault, start there. If it is expected, that rank is slow or stuck at "
+    "its line, and a slow one needs a longer timeout for the process group."
+)
+_ALL_PRESENT_ALIKE = "Every rank has entered it, and none has finished. Look at the devices and the links between them."
+_ALL_PRESENT = {
+    **dict.fromkeys(("broadcast", "scatter"), "Every rank has entered it. Check that all give the same `src`."),
+    **dict.fromkeys(("reduce", "gather"), "Every rank has entered it. Check that all give the same `dst`."),
+    "all_to_all": "Every rank has entered it. Check that each expects the sizes that the others send.",
+}
 
 
 class Stall:
@@ -41,6 +46,7 @@ class Stall:
         self.ranks = {each.rank: each for each in processes if each.rank is not None and each.is_a_rank}
         found = waits.waits_among(self.ranks)
         self.waits = [wait for wait in found if wait.difference()] or found  # the others follow from a mismatch
+        self._has_timed_out = any(each.has_timed_out for each in processes)
         self.workers = [each for each in processes if self._holds_up_its_loader(each)]
 
     def _owner_of(self, worker: ProcessStatus) -> ProcessStatus | None:
@@ -48,13 +54,17 @@ class Stall:
         return next((each for each in owners if worker.pid in (each.awaits or {})["workers"]), None)
 
     def _holds_up_its_loader(self, worker: ProcessStatus) -> bool:
-        is_slow = worker.is_loading and worker.quiet > 1
-        return worker.worker is not None and bool(is_slow or worker.lost) and self._owner_of(worker) is not None
+        owner = self._owner_of(worker) if worker.worker is not None else None
+        if owner is None or owner.awaits is None:
+            return False
+        is_awaited = owner.awaits["from"] == worker.pid and owner.quiet > 1
+        return bool(worker.lost) or (worker.quiet > 1 and (worker.is_loading or is_awaited))
 
     def _lost_batches(self) -> Iterator[ProcessStatus]:
         for worker in self.workers:
             owner = self._owner_of(worker)
-            if worker.lost and owner and owner.awaits and owner.awaits["batch"] == worker.lost["batch"]:
+            awaits = owner and owner.awaits
+            if worker.lost and awaits and (awaits["batch"], awaits["from"]) == (worker.lost["batch"], worker.pid):
                 yield worker
 
     def proof(self) -> str | None:
@@ -81,9 +91,11 @@ class Stall:
             lines = self._in_a_collective(process, entered[0], entered[0].calls[rank])
         elif missed:
             what = "it" if len(self.waits) == 1 else f"the collective of {ranks_named(missed[0].waiting)}"
-            lines = [" ".join([f"never entered {what}.", *self._about_its_loader(process), f"It {_doing(process)}"])]
+            lines = [
+                " ".join([f"never entered {what}.", *self._about_its_loader(process), f"It {self._doing(process)}"])
+            ]
         else:
-            lines = [_doing(process)]
+            lines = [self._doing(process)]
         if handled := hidden_error(process):
             lines.append(f"It is handling {wording.error_with_place(handled)}")
         return "\n".join(lines)
@@ -122,7 +134,7 @@ class Stall:
 
     def _about_a_worker(self, worker: ProcessStatus) -> str:
         if not worker.lost:
-            return _doing(worker)
+            return self._doing(worker)
         what = "put a batch in shared memory" if worker.lost["is_of_shm"] else "hand over a batch"
         use = f"\n{wording.shared_memory(worker)}." if worker.lost["is_of_shm"] and worker.shared_memory else ""
         return f"could not {what}: {worker.lost['why']}{use}"
@@ -136,7 +148,7 @@ class Stall:
         difference = wait.difference()
         odd = [self.ranks[rank] for rank in (*wait.absent, *(wait.calls if difference else ()))]
         handling = [each for each in odd if hidden_error(each)]
-        if handling and len(handling) < len(wait.members):
+        if handling and len(handling) < len(wait.members) and _is_in_its_call(handling[0]):
             return _HIDDEN_ERROR.format(handling[0].name)
         waiting = self._some_waiting()
         if any(waits.uneven_lengths(other, each) for other in odd for each in waiting):
@@ -162,20 +174,33 @@ class Stall:
             return None
         if finished := [each for each in absent if self._about_its_loader(each)]:
             return sentence_about(finished, _FEWER_COLLECTIVES)
-        if ended := [each for each in absent if each.status == 0]:
+        if ended := list(filter(self._had_left, absent)):
             return sentence_about(
                 ended, "ended without making this collective, which every rank of its group has to make."
             )
-        if any(has_timed_out(self.ranks[rank]) for rank in wait.waiting) and not self.workers:
-            return _TIMEOUT.format(ranks_named(wait.absent))
-        return None
+        if handling := list(filter(hidden_error, absent)):
+            return _HIDDEN_OR_HARMLESS.format(handling[0].name)
+        return _TIMEOUT.format(ranks_named(wait.absent)) if self._has_timed_out and not self.workers else None
 
     def _cause_with_all_present(self, wait: Wait) -> str | None:
-        if len(wait.waiting) == len(wait.members) > 1 and len(self.waits) == 1:
-            return (
-                "Every rank has entered it alike, and none has finished. Look at the cards and the links between them."
-            )
-        return None
+        if not len(wait.waiting) == len(wait.members) > 1 or len(self.waits) > 1:
+            return None
+        return _ALL_PRESENT.get(waits.kind_of(wait.calls[wait.waiting[0]]) or "", _ALL_PRESENT_ALIKE)
+
+    def _had_left(self, process: ProcessStatus) -> bool:
+        """One that was still at work when the others timed out may have finished since."""
+        return process.status == 0 and not (self._has_timed_out and process.place)
+
+    def _doing(self, process: ProcessStatus) -> str:
+        if self._had_left(process):
+            return f"ended with status 0{wording.after_steps(process)}"
+        is_waiting = process.awaits is not None and process.awaits["is_main"]
+        verb = "waits for a batch" if is_waiting else _DOING.get(process.activity or "")
+        if not process.is_place_exact and process.place and not verb:
+            doing = f"was last seen at {Location(*process.place).words}"
+        else:
+            doing = (verb or ("is" if process.place else "has left no stack")) + wording.situation(process)
+        return f"has done {progress}, and {doing}" if (progress := wording.progress_of(process)) else doing
 
 
 def hidden_error(process: ProcessStatus) -> dict[str, Any] | None:
@@ -188,14 +213,3 @@ def _is_in_its_call(process: ProcessStatus) -> bool:
     """After an asynchronous collective it is free to make the others."""
     place = Location(*process.place) if process.place else None
     return place is not None and (place.is_in_distributed or place.is_in_backward)
-
-
-def _doing(process: ProcessStatus) -> str:
-    if process.status == 0 and not process.place:
-        return f"ended with status 0{wording.after_steps(process)}"
-    verb = "waits for a batch" if process.awaits else _DOING.get(process.activity or "")
-    if not process.is_place_exact and process.place and not verb:
-        doing = f"was last seen at {Location(*process.place).words}"
-    else:
-        doing = (verb or ("is" if process.place else "has left no stack")) + wording.situation(process)
-    return f"has done {progress}, and {doing}" if (progress := wording.progress_of(process)) else doing

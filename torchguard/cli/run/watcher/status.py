@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from typing import Any, Sequence
 
 from ..record import Loop
@@ -15,6 +16,7 @@ TO_STOP = system.numbers_of("SIGTERM SIGINT SIGHUP SIGQUIT SIGUSR1 SIGUSR2 SIGXC
 @dataclasses.dataclass
 class ProcessStatus:
     pid: int = 0
+    parent: int | None = None
     rank: int | None = None  # for a worker, that of its loader
     worker: int | None = None
     is_first: bool = False
@@ -74,6 +76,14 @@ class ProcessStatus:
     def has_vanished(self) -> bool:
         """It has ended without Python's exit, and its parent took its status before we could see it."""
         return self.has_ended and self.status is None and not self.has_exited
+
+    @property
+    def has_finished(self) -> bool:
+        return self.has_ended and not self.is_in_trouble
+
+    @property
+    def has_timed_out(self) -> bool:
+        return self.has_anothers_error and bool(re.search("imed? ?out", (self.error or {})["text"]))
 
     @property
     def has_own_error(self) -> bool:

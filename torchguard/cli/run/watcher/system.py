@@ -60,6 +60,11 @@ def status_after_reaping(handle: int) -> int | None:
     return None
 
 
+def ignores(process: int, number: int) -> bool:
+    mask = re.search(r"^SigIgn:\s+(\w+)", read(f"/proc/{process}/status"), re.M)
+    return mask is not None and bool(int(mask[1], 16) >> (number - 1) & 1)
+
+
 def has_open(process: int, descriptor: int | None, path: str) -> bool:
     try:
         return os.path.samefile(f"/proc/{process}/fd/{descriptor}", path)

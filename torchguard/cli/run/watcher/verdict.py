@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import signal
 from typing import NamedTuple, Sequence
 
@@ -13,8 +14,15 @@ from .system import signal_name
 from .wording import Row
 
 _SECONDS_AT_ONCE = 2  # a launcher takes longer than this to resort to SIGKILL
+_SECONDS_TO_HEAR = 0.5  # `run` may learn of a signal for the whole group after a process has died of it
 _SHORTEST_STALL, _LONG_WAIT = 2, 10  # seconds
-_LAUNCHERS_ERRORS = ("ChildFailedError", "ProcessRaisedException", "ProcessExitedException", "CalledProcessError")
+_LAUNCHERS_ERRORS = (
+    "ChildFailedError",
+    "BrokenProcessPool",
+    "ProcessRaisedException",
+    "ProcessExitedException",
+    "CalledProcessError",
+)
 
 
 class Received(NamedTuple):
@@ -30,7 +38,8 @@ def outcome_of(process: ProcessStatus, received: Received | None) -> str:
         return "terminated" if process.is_for_a_signal else "finished"
     if process.signal is not None and process.signal not in TO_STOP:
         return "failed"
-    is_after_the_signal = received is not None and received.time <= (process.trouble_at or 0) + 0.5
+    since_the_signal = (process.trouble_at or 0) - received.time if received else math.inf
+    is_after_the_signal = -_SECONDS_TO_HEAR < since_the_signal < _LONG_WAIT and not process.has_timed_out
     if process.has_own_error or (process.has_anothers_error and not is_after_the_signal):
         return "failed"
     is_as_shells_say_it = received is not None and status == 128 + received.number
@@ -42,14 +51,14 @@ def outcome_of(process: ProcessStatus, received: Received | None) -> str:
 
 
 def only_relays_a_failure(process: ProcessStatus) -> bool:
-    return process.error is None or process.error["text"].startswith(_LAUNCHERS_ERRORS)
+    return process.is_a_launcher if process.error is None else process.error["text"].startswith(_LAUNCHERS_ERRORS)
 
 
 def at_work(processes: Sequence[ProcessStatus]) -> list[ProcessStatus]:
     """Where there are ranks, the other processes only launch or serve them. Of several jobs, the one in trouble."""
     ranks = [each for each in processes if each.is_a_rank]
-    if not ranks:
-        return [each for each in processes if not each.is_a_launcher]
+    if all(each.has_finished for each in ranks):
+        return [each for each in processes if not each.is_a_launcher and not each.is_a_rank]
     jobs = [each for each in ranks if each.job is not None]
     job = max(jobs, key=lambda each: (each.is_in_trouble, not each.has_ended, each.quiet)).job if jobs else None
     return [each for each in processes if each.worker is not None or (each.is_a_rank and each.job in (job, None))]
@@ -78,17 +87,17 @@ class JobEnd:
         self.outcome = self._outcome()
 
     def _was_signalled_before(self, process: ProcessStatus) -> bool:
-        """`run` hears of a signal for the whole group at about the time that the process dies of it."""
         own = self.first.trouble_at if self.first.is_for_a_signal or self.first.signal in TO_STOP else None
         times = [time for time in (self._received and self._received.time, own) if time]
-        return any(time <= (process.trouble_at or 0) + 0.5 for time in times)
+        return any(time <= (process.trouble_at or 0) + _SECONDS_TO_HEAR for time in times)
 
     def _is_a_cause(self, process: ProcessStatus) -> bool:
         if process.is_a_rank and (process.size or 2) > 1 and process.has_own_error:
             return True
         is_earliest = (process.trouble_at or 0) <= self._trouble_at + _SECONDS_AT_ONCE
         if process.signal == SIGKILL:
-            return bool(process.is_an_oom_kill) or (is_earliest and not self._was_signalled_before(process))
+            is_meant = self._was_signalled_before(process) or self._may_be_its_parents_doing(process)
+            return bool(process.is_an_oom_kill) or (is_earliest and not is_meant)
         if process.signal is not None and process.signal not in TO_STOP:
             return not process.error  # gloo may abort as a failed process exits
         is_of_a_launcher = process.is_a_rank and not process.is_first and not process.has_anothers_error
@@ -98,7 +107,17 @@ class JobEnd:
         earlier = (each for each in self._all if each.is_in_trouble and not each.has_anothers_error)
         is_first = not any((each.trouble_at or 0) < (process.trouble_at or 0) for each in earlier)
         is_stopped = process.signal is not None or process.is_for_a_signal or process.has_vanished
+        is_first &= not any(each.has_timed_out for each in self._working)
         return not is_stopped or (is_first and (process.trouble_at or 0) <= self._trouble_at)
+
+    def _may_be_its_parents_doing(self, process: ProcessStatus) -> bool:
+        """Programs kill their own helpers. If the parent has then neither hung nor complained, it did not mind."""
+        parent = next((each for each in self._all if each.pid == process.parent), None)
+        if parent is None or process.is_a_rank or parent.is_a_launcher or not parent.has_exited:
+            return False
+        return not (
+            parent.is_for_a_signal or parent.has_anothers_error or (parent.error and only_relays_a_failure(parent))
+        )
 
     def _outcome(self) -> str:
         own = outcome_of(self.first, self._received)
@@ -126,7 +145,7 @@ class JobEnd:
         failed = [each for each in self._working if each.has_anothers_error]
         if not failed or not (stall.workers or len(stall.ranks) > 1 or unknown_ranks(self._working)):
             return None
-        late = list(filter(stalls.has_timed_out, failed))
+        late = [each for each in failed if each.has_timed_out]
         event = (
             f"{wording.names_of(late)} timed out." if late else f"{wording.names_of(failed)} failed in a collective."
         )
@@ -178,11 +197,14 @@ class JobEnd:
         rows: list[Row] = [(each, about_a_cause(each)) for each in self.causes]
         if is_a_mismatch or had_waited:
             rows += stall.rows([each for each in self._working if each.worker is None and not each.has_own_error])
-        rows += [(each, "failed as a consequence") for each in followers if not stalls.has_timed_out(each)]
+        rows += [(each, "failed as a consequence") for each in followers if not each.has_timed_out]
         if len(rows) == 1:
             headline = f"{first.name} {rows.pop()[1]}"
         closing = [stall.cause()] if is_a_mismatch else [_about_the_largest(deaths), _about_oom(deaths)]
         closing += [stall.cause()] * (had_waited and not is_a_mismatch)
+        if self.outcome == "terminated" and (number := self._signal()) and self._received:
+            seconds = self._received.time - (first.trouble_at or 0)
+            closing += [f"{signal_name(number)} ended the job {duration(seconds)} later."] * (seconds > _SHORTEST_STALL)
         return wording.table(self._headline(headline) if had_waited else headline, rows, *closing)
 
 
