@@ -227,7 +227,7 @@ def test_a_program_that_survives_its_workers_crash_hears_nothing(tmp_path):
         trouble = lambda: ctypes.string_at(0)
         try:
             list(DataLoader(Data(), 8, num_workers=1))
-        except RuntimeError:
+        except (RuntimeError, OSError, EOFError):
             print("went on")
     """
     with Job(tmp_path, code, start=LOADER) as job:
@@ -252,7 +252,7 @@ def test_sigterm_in_a_healthy_run_with_two_optimizers(tmp_path):
         optimizers = [torch.optim.SGD([torch.ones(1, requires_grad=True)], lr=0.1) for _ in range(2)]
         for _ in range(30):
             [optimizer.step() for optimizer in optimizers]
-        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(1); os.kill(os.getpid(), signal.SIGTERM)
     """
     with Job(tmp_path, code, start=LOADER) as job:
         assert_says(job.verdict(), "SIGTERM ended the job while it was making progress", "30 steps", "train.py:18")
@@ -269,3 +269,54 @@ def test_a_batch_that_is_lost_for_another_reason_is_not_blamed_on_shared_memory(
         until(lambda: "cannot go on" in job.output)
         verdict = job.verdict(signal.SIGTERM)
     assert "could not hand over a batch" in verdict and "pickle" in verdict and "shared memory" not in verdict
+
+
+@WITH_A_RECORDER
+def test_an_abort_in_the_background_still_ends_the_rank_at_once(tmp_path):
+    code = """
+        dist.all_reduce(torch.ones(10 + 990 * rank), async_op=True)
+        time.sleep(2)
+        arrive()
+    """
+    with Job(tmp_path, code, *torchrun(2), start=DDP) as job:
+        assert "died" in job.verdict() and not (tmp_path / "arrived0").exists()
+
+
+def test_a_lost_batch_that_nobody_wanted_is_forgotten_in_the_next_pass(tmp_path):
+    code = """
+        def collate(batch):
+            if batch == [1] and not os.path.exists("arrived"):
+                return open("arrived", "w")
+            time.sleep(4 * (batch == [1]))
+        loader = DataLoader([0, 1], num_workers=1, collate_fn=collate, persistent_workers=True)
+        next(iter(loader))
+        time.sleep(1)
+        list(loader)
+    """
+    if RELEASE < (1, 7):
+        pytest.skip("no persistent workers")
+    with Job(tmp_path, code, start=LOADER) as job:
+        assert job.process.wait(120) == 0 and "pickle" in job.output and "torchguard:" not in job.output
+
+
+@pytest.mark.parametrize("end, is_blamed", [("sys.exit('too few')", False), ("os.kill(os.getpid(), 15)", True)])
+def test_a_helper_that_was_killed_is_named_only_if_its_parent_did_not_end_by_itself(end, is_blamed, tmp_path):
+    code = f"""
+        helper = torch.multiprocessing.get_context("fork").Process(target=time.sleep, args=[99])
+        helper.start(); time.sleep(1); helper.kill(); time.sleep(1)
+        {end}
+    """
+    with Job(tmp_path, code, start=LOADER) as job:
+        assert job.process.wait(120) and ("died of SIGKILL" in job.output) == is_blamed
+        assert is_blamed or job.report()["failure"]["message"] == "too few"
+
+
+def test_an_ignored_signal_changes_nothing_and_a_worker_may_be_stuck_before_its_first_sample(tmp_path):
+    code = """
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        os.killpg(0, signal.SIGHUP)
+        list(DataLoader([1], num_workers=1, worker_init_fn=lambda _: time.sleep(99), timeout=4))
+    """
+    with Job(tmp_path, code, start=LOADER) as job:
+        assert_says(job.verdict(), "the program timed out", "worker 0 is idle at train.py:17")
+        assert job.report()["outcome"] == "failed"

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from ..support import ROOT, script
+from ..support import ROOT, script, since
 from .jobs import RUN, Job, state_of, until
 
 COUNTS_SIGNALS = """
@@ -199,3 +199,55 @@ def test_only_run_adds_a_thread(start, added, tmp_path):
     )
     plain, guarded = (int(subprocess.check_output(command, env=environment)) for command in commands)
     assert guarded - plain == added
+
+
+def test_a_stream_of_signals_is_passed_on_whole_and_does_not_keep_run_alive(tmp_path):
+    with started(tmp_path) as job:
+        for _ in range(10):
+            job.process.send_signal(signal.SIGUSR1)
+            time.sleep(0.03)
+        until(lambda: len(job.output.split()) >= 7)  # as without `run`, a busy machine merges some
+        until(lambda: job.process.send_signal(signal.SIGHUP) or job.process.poll(), seconds=20)
+        assert job.process.returncode == -signal.SIGHUP
+
+
+UNDISTURBED = {
+    "handlers": """
+        from torchguard.runtime.signals import handler_for
+        assert not any(map(handler_for, (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)))
+        assert not faulthandler.is_enabled()
+    """,
+    "a later handler of SIGSEGV, as a Java VM has": """
+        from torchguard.runtime.signals import handler_for
+        signal.signal(signal.SIGSEGV, print)
+        before = handler_for(signal.SIGSEGV).value
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+        torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+        torch.distributed.destroy_process_group()
+        if not os.fork():
+            os._exit(handler_for(signal.SIGSEGV).value != before)
+        assert handler_for(signal.SIGSEGV).value == before and os.wait()[1] == 0
+    """,
+    "mocks": """
+        with mock.patch("builtins.open") as one, mock.patch("os.replace") as two, mock.patch("json.dumps") as three:
+            time.sleep(1.5)
+        assert not (one.called or two.called or three.called)
+    """,
+    "an error's own code": """
+        class Loud(Exception):
+            __str__ = lambda _: os._exit(9)
+        try:
+            raise Loud()
+        except Loud:
+            time.sleep(1.5)
+    """,
+}
+
+
+@since(2, 4)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", UNDISTURBED)
+def test_what_the_thread_and_the_handlers_leave_alone(name, tmp_path):
+    start = "import faulthandler, os, signal, time\nfrom unittest import mock\nimport torch\n"
+    with Job(tmp_path, UNDISTURBED[name], start=start) as job:
+        assert (job.process.wait(60), job.output) == (0, "")

@@ -119,3 +119,16 @@ def test_growth_over_a_million_steps_takes_no_room_and_ignores_jumps(leak):
     for step in range(0, 10**6, 100):
         history.add(step, leak * step + 10**9 * (step > 5000) + 10**10 * (step > 990_000))
     assert history.growth() == leak and len(history._readings) <= 32
+
+
+@pytest.mark.parametrize("place, is_blamed", [(IN_A_CALL, True), (AT_SAVE, False)])
+def test_a_handled_error_is_blamed_only_if_its_handler_waits_for_the_others(place, is_blamed):
+    handling = {"text": "FileNotFoundError", "place": AT_SAVE, "is_about_a_peer": False}
+    words = verdict([rank(0), late(1, handling=handling, place=place)])
+    assert ("Start with the error" in words, "If it is expected" in words) == (is_blamed, not is_blamed)
+
+
+def test_a_hang_after_the_ranks_have_finished():
+    program = ProcessStatus(pid=7, quiet=99, has_ever_moved=True, place=AT_SAVE)
+    words = verdict([*(late(number, has_ended=True, status=0) for number in range(2)), program])
+    assert "process 7  is at a.py:9" in words and "rank" not in words

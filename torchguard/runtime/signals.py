@@ -36,7 +36,7 @@ def listen_for_abort(last_words: Callable[[], None]) -> None:
     global _handler, _previous
     if sys.platform != "linux":
         return
-    libc, process = ctypes.CDLL(None), os.getpid()
+    libc, process = ctypes.PyDLL(None), os.getpid()  # it keeps the GIL, so that the program does not go on meanwhile
 
     def on_abort(number: int) -> None:
         try:

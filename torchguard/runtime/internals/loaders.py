@@ -135,6 +135,12 @@ def has_broken_down(error: BaseException) -> bool:
     return type(error) is RuntimeError and str(error).startswith(("DataLoader ", "Pin memory thread", "Too many open"))
 
 
+def has_lost_a_worker(error: BaseException) -> bool:
+    """torch may notice only that the connection broke, by which the worker was sending a tensor."""
+    callers = (frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__) if _is_torchs(frame))
+    return has_broken_down(error) or (isinstance(error, (OSError, EOFError)) and "_try_get_data" in callers)
+
+
 def stop_workers(iterator: Any) -> None:
     if hasattr(iterator, "_shutdown_workers"):
         iterator._shutdown_workers()

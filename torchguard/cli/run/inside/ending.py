@@ -35,7 +35,7 @@ def _words_for(error: BaseException) -> dict[str, Any]:
         "text": type(error).__name__ + f": {text}" * bool(text),
         "frames": frames_of(traceback.walk_tb(error.__traceback__))[::-1],
         "is_about_a_peer": any(map(internals.collectives.is_about_a_peer, of_torch)),
-        "is_about_a_worker": any(map(internals.loaders.has_broken_down, of_torch)),
+        "is_about_a_worker": any(map(internals.loaders.has_lost_a_worker, of_torch)),
     }
 
 

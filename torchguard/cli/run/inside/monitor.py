@@ -226,7 +226,7 @@ class Monitor(failures.Observer):
         self._is_aborting = True
         self._publish_collectives()
         is_waiting = any(group["calls"][-1]["is_open"] for group in (self._state.get("collectives") or {}).values())
-        if is_waiting and threading.get_ident() != threading.main_thread().ident:
+        if is_waiting and snapshots.is_blocked_in_a_collective(threading.main_thread()):
             ctypes.PyDLL(None).sleep(int(2 * _LONGEST_PAUSE))  # with the GIL, so that the program cannot go on
 
     def _note_the_end(self, error: BaseException | None) -> None:

@@ -59,6 +59,12 @@ def main_thread() -> tuple[dict[str, Any], BaseException | None]:
     return doing, handled[1] if type(handled) is tuple else handled
 
 
+def is_blocked_in_a_collective(thread: threading.Thread) -> bool:
+    frame = sys._current_frames().get(thread.ident or 0) if thread.ident != threading.get_ident() else None
+    name = str(frame.f_globals.get("__name__")) if frame else ""
+    return name.startswith(("torch.distributed", "torch.autograd", "torch.nn.parallel"))
+
+
 class CollectiveLog:
     """Reads the Flight Recorder, for the groups that exist since the latest `init_process_group`."""
 

@@ -96,6 +96,8 @@ class Stall:
             ]
         else:
             lines = [self._doing(process)]
+        if process.error and process.has_anothers_error and not process.has_timed_out and not entered:
+            lines.append(f"It failed with {process.error['text']}")
         if handled := hidden_error(process):
             lines.append(f"It is handling {wording.error_with_place(handled)}")
         return "\n".join(lines)

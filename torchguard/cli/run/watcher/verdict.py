@@ -113,7 +113,13 @@ class JobEnd:
     def _may_be_its_parents_doing(self, process: ProcessStatus) -> bool:
         """Programs kill their own helpers. If the parent has then neither hung nor complained, it did not mind."""
         parent = next((each for each in self._all if each.pid == process.parent), None)
-        if parent is None or process.is_a_rank or parent.is_a_launcher or not parent.has_exited:
+        if (
+            parent is None
+            or process.is_a_rank
+            or process.worker is not None
+            or parent.is_a_launcher
+            or not parent.has_exited
+        ):
             return False
         return not (
             parent.is_for_a_signal or parent.has_anothers_error or (parent.error and only_relays_a_failure(parent))
@@ -146,9 +152,7 @@ class JobEnd:
         if not failed or not (stall.workers or len(stall.ranks) > 1 or unknown_ranks(self._working)):
             return None
         late = [each for each in failed if each.has_timed_out]
-        event = (
-            f"{wording.names_of(late)} timed out." if late else f"{wording.names_of(failed)} failed in a collective."
-        )
+        event = f"{wording.names_of(late)} timed out." if late else f"{wording.names_of(failed)} failed."
         return while_running(self._headline(event), self._working)
 
     def _time_stuck(self) -> float | None:
