@@ -3,6 +3,7 @@
 import os
 import signal
 import stat
+import sys
 import time
 
 import pytest
@@ -320,3 +321,16 @@ def test_an_ignored_signal_changes_nothing_and_a_worker_may_be_stuck_before_its_
     with Job(tmp_path, code, start=LOADER) as job:
         assert_says(job.verdict(), "the program timed out", "worker 0 is idle at train.py:17")
         assert job.report()["outcome"] == "failed"
+
+
+def test_a_crash_just_after_a_pause_has_its_own_line_and_sample(tmp_path):
+    code = "time.sleep(3); trouble = lambda: ctypes.string_at(0)\nlist(DataLoader(Data(), 8))"
+    with Job(tmp_path, code, start=LOADER) as job:
+        assert_says(job.verdict(), "the program died of SIGSEGV after 4 batches, loading dataset[37], at train.py:14")
+
+
+@since(2, 4)
+def test_a_shell_that_hides_the_status_does_not_hide_the_verdict(tmp_path):
+    command = " ".join([sys.executable, *torchrun(2), "$0 | cat"])
+    with Job(tmp_path, "1 / (1 - rank); step()", "sh", "-c", command, start=DDP) as job:
+        assert "rank 1 failed" in job.verdict() and job.report()["outcome"] == "finished"

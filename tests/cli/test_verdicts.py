@@ -132,3 +132,28 @@ def test_a_hang_after_the_ranks_have_finished():
     program = ProcessStatus(pid=7, quiet=99, has_ever_moved=True, place=AT_SAVE)
     words = verdict([*(late(number, has_ended=True, status=0) for number in range(2)), program])
     assert "process 7  is at a.py:9" in words and "rank" not in words
+
+
+def loop(number, batches, has_run_out, previous=10):
+    return [[77, number, batches, has_run_out, previous]]
+
+
+@pytest.mark.parametrize(
+    "own, theirs, cause",
+    [
+        (loop(2, 11, 0, 11), loop(2, 10, 1), "different numbers of batches"),
+        (loop(2, 10, 0), loop(2, 10, 1), "skipped there alone"),
+        (loop(3, 1, 0), loop(2, 10, 1), None),  # it is saving between two epochs
+        (loop(2, 10, 1), loop(2, 10, 1), None),  # both loaders read ahead, and it is slow in the last step
+    ],
+)
+def test_what_a_loader_that_ran_out_shows(own, theirs, cause):
+    ranks = [rank(0, loops=own), late(1, loops=theirs)]
+    assert ("ran out" in verdict(ranks)) == bool(cause) and (
+        cause in Stall(ranks).cause() if cause else not Stall(ranks).cause()
+    )
+
+
+@pytest.mark.parametrize("place, cause", [(AT_BACKWARD, "Every rank has to give"), (IN_A_CALL, "different lines")])
+def test_sizes_that_differ_may_be_of_different_calls(place, cause):
+    assert cause in verdict([rank(0), rank(1, groups={"0": group(size=1, place=place)})])

@@ -162,9 +162,9 @@ def batches_delivered(iterator: Any) -> int:
 
 def batch_awaited_in(frames: Iterable[FrameType], is_main: bool) -> dict[str, Any] | None:
     """If a thread with these frames waits for workers. `batch` is None unless the program needs just that one."""
-    waits = (frame for frame in frames if frame.f_code.co_name == "_try_get_data" and _is_torchs(frame))
-    iterator = next((variables_of(frame).get("self") for frame in waits), None)
-    if iterator is None:
+    waits = (frame for frame in frames if frame.f_code.co_name == "_try_get_data")  # torchdata has a copy of it
+    iterator: Any = next((variables_of(frame).get("self") for frame in waits), None)
+    if not issubclass(type(iterator), ITERATOR) or not {"_workers", "_task_info", "_rcvd_idx"} <= vars(iterator).keys():
         return None
     workers, task = [each.pid for each in iterator._workers], iterator._task_info.get(iterator._rcvd_idx)
     is_for_ever = is_main and not iterator._timeout and getattr(iterator, "_in_order", True)

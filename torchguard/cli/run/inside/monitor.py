@@ -178,12 +178,13 @@ class Monitor(failures.Observer):
             self.at_each_look()
 
     def _look_at_the_main_thread(self) -> None:
-        position = record.position_of(self._progress.counters)
+        counters = self._progress.counters
+        position, has_begun = record.position_of(counters), bool(counters[record.STEPS] or counters[record.BATCHES])
         with snapshots.no_collections():
             doing, handled = snapshots.main_thread()
             is_an_error = isinstance(handled, Exception) and not isinstance(handled, StopIteration)
             doing["handling"] = ending.in_brief(handled) if handled is not None and is_an_error else None
-        self.publish(doing={**doing, "position": position})
+        self.publish(doing={**doing, "position": position, "has_begun": has_begun})
 
     def _look_at_collectives(self) -> None:
         if self._log is None or self._state.get("error"):

@@ -10,7 +10,7 @@ import time
 from ....state.flags import RunOptions
 from . import system
 from .processes import WatchedProcess
-from .status import ProcessStatus
+from .status import TO_STOP, ProcessStatus
 
 _SECONDS_TO_GO_ON = 10  # a program that advances this long after a death has survived it
 _SECONDS_OF_AFTERMATH = 75  # torchrun gives its ranks 30, and may do so twice
@@ -157,11 +157,14 @@ def _children_of(process: WatchedProcess) -> dict[str, int]:
 
 def _merged(before: ProcessStatus | None, last: ProcessStatus) -> ProcessStatus:
     """Where it stood still before the trouble, and how it has ended."""
-    has_crashed = last.is_in_trouble and not last.is_a_rank and not last.is_first
-    if before is None or before.quiet < _SECONDS_OF_A_STALL or has_crashed or last.has_own_error:
+    if before is None or before.quiet < _SECONDS_OF_A_STALL or last.has_own_error:
+        return last
+    has_died = last.has_vanished or (last.signal is not None and last.signal not in TO_STOP)
+    has_advanced = (last.steps, last.batches) != (before.steps, before.batches)
+    if has_advanced or (has_died and (last.quiet < before.quiet or not last.is_a_rank)):
         return last
     merged = dataclasses.replace(before, **{name: getattr(last, name) for name in _OF_THE_END})
-    if last.place and not (before.place and before.is_place_exact and before.activity != "busy"):
+    if has_died or (last.place and not (before.place and before.is_place_exact and before.activity != "busy")):
         merged.place, merged.is_place_exact = last.place, last.is_place_exact
     if before.collectives is None:
         merged.collectives = last.collectives

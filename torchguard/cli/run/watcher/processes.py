@@ -191,7 +191,9 @@ class WatchedProcess:
             return error["frames"], True
         if self._dump.frames and (self._dump.crash or self._dump_at > self._beat_at):
             return self._dump.frames, True
-        frames = () if self.state.get("has_exited") else self.state.get("doing", {}).get("frames", ())
+        doing = self.state.get("doing", {})
+        is_of_the_setup = not doing.get("has_begun") and (self._counters[STEPS] or self._counters[BATCHES])
+        frames = () if self.state.get("has_exited") or is_of_the_setup else doing.get("frames", ())
         return frames, is_current and not self.ended_at and not self._holds_the_gil
 
     def status_at(self, now: float) -> ProcessStatus:

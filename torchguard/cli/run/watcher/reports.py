@@ -60,7 +60,8 @@ def ending_of_the_job(end: JobEnd, processes: Sequence[ProcessStatus], states: d
     first_failed = end.causes or sorted(others, key=lambda each: each.trouble_at or 0)
     if ending["failure"] and first_failed:
         failure = failure_of(first_failed[0], state_of(first_failed[0]))
-        if verdict.only_relays_a_failure(end.first) and not end.first.is_a_rank:
+        is_a_follower = end.first.is_a_rank and end.causes and end.causes[0] is not end.first  # as under Lightning
+        if is_a_follower or (verdict.only_relays_a_failure(end.first) and not end.first.is_a_rank):
             ending["failure"] = {**failure, "rank": first_failed[0].rank}
         elif end.first.has_anothers_error:
             ending["failure"]["samples"] = ending["failure"]["samples"] or failure["samples"]

@@ -21,12 +21,18 @@ _LACK_OF_SHARED_MEMORY = (
 )
 _LOST_BATCH = "That batch will never arrive. The worker has printed its error in full."
 _HIDDEN_ERROR = "Start with the error of {}. It has not been shown, since the code that handles it is still waiting."
-_UNEVEN_BATCHES = (
-    "The ranks have different numbers of batches. Give each the same number, as DistributedSampler does, "
-    "or with DDP put the loop under `with model.join():`."
+_UNEVEN_BATCHES = "The ranks have different numbers of batches. Give each the same number, as DistributedSampler does."
+_OR_JOIN = " If DDP makes all of the loop's collectives, `with model.join():` around it works too."
+_OTHER_LINES = (
+    "These calls come from different lines. Look for a branch that only some ranks took. If they are meant to meet, "
+    "give them the same {}."
 )
+_AWAITED_WORKER = "The loader waits for {}, which is stuck or slow at that line."
 _OTHER_ORDERS = "Each waits for the other in another group. Make these collectives in the same order on every rank."
-_FEWER_COLLECTIVES = "finished that loop with fewer collectives. Look for a batch or a branch that not every rank took."
+_FEWER_COLLECTIVES = (
+    "finished that loop with fewer collectives. Look for a batch that was skipped there alone, as by `continue`, "
+    "or for a branch that only the others took."
+)
 _TIMEOUT = "If {} should take that long there, raise the process group's timeout. If not, start at that line."
 _HIDDEN_OR_HARMLESS = (
     "If the error that {} is handling is a real fault, start there. If it is expected, that rank is slow or stuck at "
@@ -115,7 +121,7 @@ class Stall:
         if wait.absent and len(self.waits) > 1:
             words += f", waiting for {ranks_named(wait.absent)}"
         lines = [words + (f", at {place.words}" if place else "")]
-        if wait.difference() == "kind":
+        if wait.difference():
             lines += self._about_its_loader(process)
         if place and present and present.words != place.words and not process.error:
             lines.append(f"It has gone on to {present.words}")
@@ -123,15 +129,23 @@ class Stall:
 
     def _about_its_loader(self, process: ProcessStatus) -> list[str]:
         """Only if it is the loop that a waiting rank is still in."""
+        is_elsewhere = process.has_ended or any(wait.difference() for wait in self.waits)
         for waiting in self._some_waiting():
-            loop, uneven = waits.shared_loop(process, waiting), waits.uneven_lengths(process, waiting)
-            if waiting is not process and loop and (uneven or loop.has_run_out):
-                return [f"Its loader ran out after {counted(uneven[0] if uneven else loop.batches, 'batch')}."]
+            uneven = waits.uneven_lengths(process, waiting)
+            length = uneven[0] if uneven else waits.finished_sooner(process, waiting, is_elsewhere)
+            if length is not None and self._call_of(waiting) != self._call_of(process):
+                return [f"Its loader ran out after {counted(length, 'batch')}."]
         return []
+
+    def _call_of(self, process: ProcessStatus) -> object:
+        calls = (wait.calls[process.rank] for wait in self.waits if process.rank in wait.waiting)
+        return next(((call["op"], call["place"]) for call in calls), None)
 
     def _some_waiting(self) -> list[ProcessStatus]:
         """One for each collective and kind of call."""
-        by_kind = {(id(wait), wait.calls[rank]["op"]): rank for wait in self.waits for rank in wait.waiting}
+        by_kind = {
+            (id(wait), str(self._call_of(self.ranks[rank]))): rank for wait in self.waits for rank in wait.waiting
+        }
         return [self.ranks[rank] for rank in by_kind.values()]
 
     def _about_a_worker(self, worker: ProcessStatus) -> str:
@@ -144,7 +158,9 @@ class Stall:
     def cause(self) -> str | None:
         for worker in self._lost_batches():
             return _LACK_OF_SHARED_MEMORY if (worker.lost or {})["is_of_shm"] else _LOST_BATCH
-        return next(filter(None, map(self._cause_of, self.waits)), None)
+        stuck = [worker for worker in self.workers if not worker.lost]
+        of_a_worker = _AWAITED_WORKER.format(wording.names_of(stuck)) if len(stuck) == 1 else None
+        return next(filter(None, map(self._cause_of, self.waits)), of_a_worker)
 
     def _cause_of(self, wait: Wait) -> str | None:
         difference = wait.difference()
@@ -154,11 +170,16 @@ class Stall:
             return _HIDDEN_ERROR.format(handling[0].name)
         waiting = self._some_waiting()
         if any(waits.uneven_lengths(other, each) for other in odd for each in waiting):
-            return _UNEVEN_BATCHES
+            is_ddps = any(each.place and Location(*each.place).is_in_backward for each in waiting)
+            return _UNEVEN_BATCHES + _OR_JOIN * is_ddps
+        if finished := list(filter(self._about_its_loader, odd)):
+            return sentence_about(finished, _FEWER_COLLECTIVES)
         if difference == "kind":
             return (
                 "These calls cannot match. Every rank of a group has to make the same collectives, in the same order."
             )
+        if difference and len({str(call["place"]) for call in wait.calls.values()}) > 1:
+            return _OTHER_LINES.format(difference)
         if difference:
             is_a_gather = difference == "size" and waits.kind_of(wait.calls[wait.waiting[0]]) == "all_gather"
             cure = " For results of different lengths, use all_gather_object." * is_a_gather
@@ -174,8 +195,6 @@ class Stall:
             return _OTHER_ORDERS
         if in_others:
             return None
-        if finished := [each for each in absent if self._about_its_loader(each)]:
-            return sentence_about(finished, _FEWER_COLLECTIVES)
         if ended := list(filter(self._had_left, absent)):
             return sentence_about(
                 ended, "ended without making this collective, which every rank of its group has to make."

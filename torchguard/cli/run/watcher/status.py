@@ -98,7 +98,8 @@ class ProcessStatus:
         """A loader ends its own workers with SIGTERM, and a pool its processes."""
         if self.is_a_rank or self.is_first:
             return bool(self.error or self.is_for_a_signal or self.status or self.has_vanished)
-        return self.signal is not None and self.signal not in TO_STOP
+        has_quit = self.worker is not None and (self.status or 0) > 0 and not self.has_exited
+        return has_quit or (self.signal is not None and self.signal not in TO_STOP)
 
     @property
     def latest_loop(self) -> Loop | None:

@@ -51,7 +51,9 @@ def outcome_of(process: ProcessStatus, received: Received | None) -> str:
 
 
 def only_relays_a_failure(process: ProcessStatus) -> bool:
-    return process.is_a_launcher if process.error is None else process.error["text"].startswith(_LAUNCHERS_ERRORS)
+    if process.error is None or process.is_for_a_signal:
+        return process.is_a_launcher
+    return bool(process.error["text"].startswith(_LAUNCHERS_ERRORS))
 
 
 def at_work(processes: Sequence[ProcessStatus]) -> list[ProcessStatus]:
@@ -100,6 +102,8 @@ class JobEnd:
             return bool(process.is_an_oom_kill) or (is_earliest and not is_meant)
         if process.signal is not None and process.signal not in TO_STOP:
             return not process.error  # gloo may abort as a failed process exits
+        if process.worker is not None:
+            return process.is_in_trouble
         is_of_a_launcher = process.is_a_rank and not process.is_first and not process.has_anothers_error
         if not is_of_a_launcher or not process.is_in_trouble or self._was_signalled_before(process):
             return False
@@ -141,7 +145,8 @@ class JobEnd:
         return self._received.number if self._received and self.outcome == "terminated" else None
 
     def verdict(self) -> str | None:
-        if self.outcome == "finished" or not self._all:
+        is_hidden = not self.first.pid and any(each.is_a_rank and each.is_in_trouble for each in self._working)
+        if (self.outcome == "finished" and not is_hidden) or not self._all:  # as by a shell's `torchrun ... | tee`
             return None
         stall = Stall(self._working)
         if self.causes:
@@ -180,7 +185,9 @@ class JobEnd:
         is_moving = not is_held_up and any(each.has_ever_moved for each in self._working)
         headline = self._headline(f"{name} ended it.") if is_stuck else f"{name} ended the job"
         headline += "" if is_stuck else " while it was making progress." if is_moving else "."
-        memory = None if stall.waits or stall.workers else _about_the_largest(programs)
+        memory = (
+            None if stall.waits or stall.workers or (is_stuck and len(programs) > 1) else _about_the_largest(programs)
+        )
         return wording.table(headline, stall.rows(), unknown_ranks(self._working), stall.cause(), memory)
 
     def _about_the_causes(self, stall: Stall) -> str | None:
@@ -198,7 +205,9 @@ class JobEnd:
         headline = f"{wording.names_of(alike)} {_fate(first, is_first=bool(followers))}."
         is_a_mismatch = any(wait.difference() for wait in stall.waits)
         had_waited = _is_held_up(stall, _LONG_WAIT)  # as when NCCL's watchdog aborts the ranks that wait
-        rows: list[Row] = [(each, about_a_cause(each)) for each in self.causes]
+        rows: list[Row] = [
+            (each, _fate(each) if is_a_mismatch and each.signal else about_a_cause(each)) for each in self.causes
+        ]
         if is_a_mismatch or had_waited:
             rows += stall.rows([each for each in self._working if each.worker is None and not each.has_own_error])
         rows += [(each, "failed as a consequence") for each in followers if not each.has_timed_out]

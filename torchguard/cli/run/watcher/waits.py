@@ -112,3 +112,14 @@ def uneven_lengths(other: ProcessStatus, waiting: ProcessStatus) -> tuple[int, i
     had = {number: batches for number, batches, _ in _passes(own)}
     shorter = ((length, had[n]) for n, length, has_run_out in _passes(theirs) if has_run_out and had.get(n, 0) > length)
     return next(shorter, None)
+
+
+def finished_sooner(other: ProcessStatus, waiting: ProcessStatus, is_elsewhere: bool) -> int | None:
+    """The length of the very pass that the waiting rank is still in, if the other has finished it.
+
+    A loader that reads ahead runs out during the last step. So if both have, the other must be known to have left.
+    """
+    theirs, own = shared_loop(other, waiting), waiting.latest_loop
+    if theirs is None or own is None or theirs.number != own.number or not theirs.has_run_out:
+        return None
+    return theirs.batches if is_elsewhere or not own.has_run_out else None

@@ -29,7 +29,8 @@ def ranks_named(ranks: Iterable[int]) -> str:
 def names_of(processes: Sequence[ProcessStatus]) -> str:
     if all(each.is_a_rank for each in processes):
         return ranks_named(each.rank or 0 for each in processes)
-    return processes[0].name + (f" and {len(processes) - 1} more" if processes[1:] else "")
+    kind = "workers" if all(each.worker is not None for each in processes) else "processes"
+    return f"{len(processes)} {kind}" if processes[1:] else processes[0].name
 
 
 def sentence_about(processes: Sequence[ProcessStatus], rest: str) -> str:
