@@ -1,7 +1,6 @@
-"""What `torchguard run` adds to a DDP job of two ranks: `python -m benchmarks.watching [STEPS]`.
+"""What `torchguard run` adds to a DDP job of two ranks: `python -m benchmarks.watching`.
 
 One job switches its counters, its threads and its watcher on and off, since two jobs differ by more than these cost.
-With STEPS, it trains that long instead, and prints the memory of `run` and its helpers as it goes.
 """
 
 import contextlib
@@ -46,7 +45,7 @@ def unwatched(rank):
     monitor._heartbeat.start()
 
 
-def one_rank(long_run):
+def one_rank():
     import torch
     import torch.distributed as dist
 
@@ -76,13 +75,12 @@ def one_rank(long_run):
         print(f"{steps:>9,} steps: run and its helpers {shared:.1f} MB (PSS; RSS {rss:.1f}), rank 0 {own:.1f} MB")
 
     rounds, order = [], random.Random(0)
-    count = long_run // STEPS_IN_A_ROUND or ROUNDS
-    for done in range(1, count + 1):
-        modes = [("on", contextlib.nullcontext())] + [("off", unwatched(rank))] * (not long_run)
-        rounds.append({name: seconds_for_a_step(mode) for name, mode in order.sample(modes, len(modes))})
-        if rank == 0 and done % (count // 5) == 0:
-            say_the_memory(done * len(modes) * STEPS_IN_A_ROUND)
-    if rank == 0 and not long_run:
+    for done in range(1, ROUNDS + 1):
+        modes = [("on", contextlib.nullcontext()), ("off", unwatched(rank))]
+        rounds.append({name: seconds_for_a_step(mode) for name, mode in order.sample(modes, 2)})
+        if rank == 0 and done % (ROUNDS // 5) == 0:
+            say_the_memory(2 * done * STEPS_IN_A_ROUND)
+    if rank == 0:
         ratios = [each["on"] / each["off"] for each in rounds]
         step, error = statistics.median(each["off"] for each in rounds), statistics.stdev(ratios) / ROUNDS**0.5
         print(f"a step of {step * 1e3:.2f} ms takes {statistics.median(ratios):.4f}x as long (± {error:.4f})")
@@ -91,7 +89,7 @@ def one_rank(long_run):
 
 
 if __name__ == "__main__" and "RANK" in os.environ:
-    one_rank(int(sys.argv[1]) if sys.argv[1:] else 0)
+    one_rank()
 elif __name__ == "__main__":
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", "-m", __spec__.name]
-    sys.exit(subprocess.call([sys.executable, "-m", "torchguard", "run", *torchrun, *sys.argv[1:]]))
+    sys.exit(subprocess.call([sys.executable, "-m", "torchguard", "run", *torchrun]))
