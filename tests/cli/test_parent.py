@@ -251,3 +251,58 @@ def test_what_the_thread_and_the_handlers_leave_alone(name, tmp_path):
     start = "import faulthandler, os, signal, time\nfrom unittest import mock\nimport torch\n"
     with Job(tmp_path, UNDISTURBED[name], start=start) as job:
         assert (job.process.wait(60), job.output) == (0, "")
+
+
+def test_the_group_is_stopped_and_only_run_is_continued(tmp_path):
+    with started(tmp_path) as job:
+        os.killpg(job.process.pid, signal.SIGSTOP)
+        until(lambda: state_of(job.child) == state_of(job.process.pid) == "T")
+        job.process.send_signal(signal.SIGCONT)
+        until(lambda: job.output)
+        os.killpg(job.process.pid, signal.SIGUSR1)
+        time.sleep(3)
+        finish(job)
+    assert list(map(int, job.output.split())) == [signal.SIGCONT, signal.SIGUSR1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "work, is_asked",
+    [
+        ("ctypes.PyDLL(None).sleep(4)", True),
+        ("sys.setswitchinterval(3); spin()", False),
+        ("sys.setswitchinterval(0.02); list(ThreadPoolExecutor(96).map(spin, range(96)))", False),
+    ],
+)
+def test_stacks_are_not_read_without_the_gil_while_python_code_runs(work, is_asked, tmp_path):
+    code = f"""
+        import ctypes, glob, os, sys, time, torch
+        from concurrent.futures import ThreadPoolExecutor
+        time.sleep(0.5)
+        end = time.time() + 5
+        def spin(*_):
+            while time.time() < end: pass
+        {work}
+        (dumps,) = glob.glob(os.environ["TMPDIR"] + "/torchguard-*/*.txt")
+        print(os.path.getsize(dumps) > 0)
+    """
+    with Job(tmp_path, code) as job:
+        assert (job.process.wait(60), job.output) == (0, f"{is_asked}\n")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "end, kind", [("raise ValueError('real')", "ValueError"), ("raise SystemExit(3)", "SystemExit")]
+)
+def test_the_program_clears_its_temporary_folder(end, kind, tmp_path):
+    code = f"""
+        import os, shutil, time, torch
+        time.sleep(1)
+        shutil.rmtree(os.environ["TMPDIR"])
+        for batch in torch.utils.data.DataLoader(range(30)):
+            time.sleep(0.1)
+        {end}
+    """
+    with Job(tmp_path, code, "--stall", "2") as job:
+        assert job.process.wait(60) and "torchguard" not in job.output
+        assert (job.report()["outcome"], job.report()["failure"]["type"]) == ("failed", kind)

@@ -157,3 +157,9 @@ def test_what_a_loader_that_ran_out_shows(own, theirs, cause):
 @pytest.mark.parametrize("place, cause", [(AT_BACKWARD, "Every rank has to give"), (IN_A_CALL, "different lines")])
 def test_sizes_that_differ_may_be_of_different_calls(place, cause):
     assert cause in verdict([rank(0), rank(1, groups={"0": group(size=1, place=place)})])
+
+
+@pytest.mark.parametrize("activity, is_a_stall", [("idle", True), ("busy", False)])
+def test_a_program_that_computes_may_be_making_steps_that_are_not_counted(activity, is_a_stall):
+    words = verdict([ProcessStatus(pid=7, quiet=99, has_ever_moved=True, place=AT_SAVE, activity=activity)])
+    assert ("progress" in words) == is_a_stall

@@ -17,6 +17,7 @@ _SECONDS_FOR_THE_SENDER = 0.05  # to reach the job's other processes, if it sign
 _SECONDS_FOR_THE_WITNESS = 2
 _SECONDS_FOR_THE_VERDICT = 10
 _CHANGED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)  # an ignored signal would stay so after exec
+_FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP)
 _FOR_THE_TERMINAL = (signal.SIGTTIN, signal.SIGTTOU)
 
 
@@ -29,6 +30,7 @@ class Parent:
         self._child = self._watcher = self._witness = 0
         self._to_watcher = self._to_witness = self._from_witness = -1
         self._statuses: dict[int, int] = {}
+        self._has_woken_the_witness = False
         self._to_pass_on: collections.deque[tuple[float, int, int | None]] = collections.deque()  # when, which, whose
 
     def start_job(self, execute: Callable[[], object]) -> int:
@@ -96,7 +98,10 @@ class Parent:
         return self._statuses[self._child]
 
     def _pass_on(self, number: int, sender: int | None) -> None:
-        if not self._was_for_everyone(number):
+        is_for_everyone = self._was_for_everyone(number) or (sender == 0 and number in _FROM_THE_KEYBOARD)
+        if number == signal.SIGCONT and self._has_woken_the_witness:
+            is_for_everyone = self._has_woken_the_witness = False
+        if not is_for_everyone:
             os.kill(os.getppid() if sender == self._child else self._child, number)
         elif self._has_left_the_group():
             os.killpg(self._child, number)
@@ -122,6 +127,9 @@ class Parent:
                 if os.WIFSTOPPED(status):
                     if process == self._child:
                         self._stop_too(os.WSTOPSIG(status))
+                    elif process == self._witness:  # the group was stopped, and only this process continued
+                        self._has_woken_the_witness = True
+                        os.kill(process, signal.SIGCONT)
                 elif process in (self._child, self._watcher, self._witness):
                     self._statuses[process] = -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
 

@@ -93,6 +93,12 @@ def _report_in(path: str) -> dict[str, Any] | None:
     raise OSError(0, "it holds something other than a torchguard report")
 
 
+def read(path: str) -> dict[str, Any] | None:
+    with contextlib.suppress(OSError):
+        return _report_in(path)
+    return None
+
+
 def _has_a_reports_keys(content: dict[str, Any]) -> bool:
     return content.get("version") == 1 and content.keys() >= {"checks", "errors", "fallbacks"}
 

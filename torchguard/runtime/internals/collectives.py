@@ -13,7 +13,7 @@ from .names import lookup, private
 
 C10D = lookup("torch.distributed.distributed_c10d")
 SET_DEFAULT_GROUP = "_update_default_pg"  # a function of that module, from torch 1.8
-_dump_gloo = private("torch._C._distributed_c10d._dump_fr_trace", (2, 9))
+_dump_gloo = private("torch._C._distributed_c10d._dump_fr_trace", (2, 11))
 _dump_nccl = lookup("torch._C._distributed_c10d._dump_nccl_trace")  # only in builds with NCCL
 _HAS_A_RECORDER_FOR_EACH_BACKEND = "backend" in ((_dump_gloo and _dump_gloo.__doc__) or "")  # from torch 2.16
 _NEW_NCCL_BACKENDS = ("nccl", "nccl2", "nccl-lazy")

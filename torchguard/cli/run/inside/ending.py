@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import inspect
+import sys
+import threading
 import traceback
 from typing import Any
 
@@ -19,6 +21,14 @@ _FOR_A_SIGNAL = ("KeyboardInterrupt", "SignalException", "SIGTERMException")  # 
 
 def is_for_a_signal(error: BaseException | None) -> bool:
     return error is not None and type(error).__name__ in _FOR_A_SIGNAL
+
+
+def being_handled() -> dict[str, Any] | None:
+    """By the main thread, in an `except` or a `finally`. Only words leave here, since the error holds its frames."""
+    by_thread: dict[int | None, Any] = getattr(sys, "_current_exceptions", dict)()  # from Python 3.10
+    handled = by_thread.get(threading.main_thread().ident)
+    error = handled[1] if type(handled) is tuple else handled  # a tuple before Python 3.12
+    return in_brief(error) if isinstance(error, Exception) and not isinstance(error, StopIteration) else None
 
 
 def in_brief(error: BaseException) -> dict[str, Any]:

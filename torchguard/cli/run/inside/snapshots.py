@@ -9,7 +9,7 @@ import threading
 import time
 import traceback
 from types import FrameType
-from typing import Any, Callable, Iterable, Iterator
+from typing import Any, Iterable, Iterator
 
 from ....runtime import internals, stack
 from ....runtime.device import captures
@@ -20,7 +20,6 @@ _SHARE_OF_TIME = 0.001  # that is added to it
 _MORE_OBJECTS = 1_000_000
 _raised: list[int] = []  # the collector's first threshold, while ours stands in for it
 _clock = time.monotonic
-_current_exceptions: Callable[[], dict[int, Any]] = getattr(sys, "_current_exceptions", dict)  # from Python 3.10
 
 
 def frames_of(steps: Iterable[tuple[FrameType, int]]) -> list[tuple[str, int, str]]:
@@ -45,8 +44,8 @@ def allow_collections() -> None:
             gc.set_threshold(first)
 
 
-def main_thread() -> tuple[dict[str, Any], BaseException | None]:
-    """And the error that it is handling, in an `except` or a `finally`."""
+def main_thread() -> dict[str, Any]:
+    """It must not let go of the GIL, or the frames that it holds would keep their variables alive."""
     main, innermost = threading.main_thread().ident or 0, sys._current_frames()
     del innermost[threading.get_ident()]  # it would hold itself
     stacks = {thread: list(traceback.walk_stack(frame)) for thread, frame in innermost.items()}
@@ -54,9 +53,7 @@ def main_thread() -> tuple[dict[str, Any], BaseException | None]:
         internals.loaders.batch_awaited_in([frame for frame, _ in stacks[thread]], is_main=thread == main)
         for thread in sorted(stacks, key=lambda thread: thread != main)
     )
-    handled = _current_exceptions().get(main)  # a tuple before Python 3.12
-    doing = {"frames": frames_of(stacks.get(main, ())), "awaits": next(filter(None, awaited), None)}
-    return doing, handled[1] if type(handled) is tuple else handled
+    return {"frames": frames_of(stacks.get(main, ())), "awaits": next(filter(None, awaited), None)}
 
 
 def is_blocked_in_a_collective(thread: threading.Thread) -> bool:

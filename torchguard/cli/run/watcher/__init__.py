@@ -147,7 +147,7 @@ class JobWatcher:
             _say(verdict.while_running(f"the job has made no progress for {duration(quiet)}.", working))
 
     def _report_progress(self) -> None:
-        if not self._options.report_file or self._now < self._next_report:
+        if not self._options.report_file or not self._job.processes or self._now < self._next_report:
             return
         self._next_report = self._now + min(10, max(1, (self._now - self._started) / 60))
         first = self._job.first()

@@ -42,6 +42,10 @@ class LocalJob:
         before = {name: (each.ended_at, each.status) for name, each in self.processes.items()}
         for each in self.processes.values():
             each.look(now)
+        self._drop([name for name, each in self.processes.items() if each.has_lost_its_files])
+        if (first := self.first()) and first.is_stopped:  # as by Ctrl-Z, which is no stall
+            for each in self.processes.values():
+                each.moved = now
         self._take_statuses_from_parents(now, first_status)
         self._look_at_the_machine(now)
         statuses = {name: self._status_of(each, now) for name, each in self.processes.items() if each.state}

@@ -13,10 +13,11 @@ from typing import Any
 from .. import record, tasks
 from ..record import BATCHES, BEAT, INDEX, INDICES, LOADING, SAMPLE, STEPS, Loop, RecordFiles
 from . import places, system
+from .gil import GilEvidence
 from .places import Frames, Location
 from .status import ProcessStatus
 
-_SECONDS_WITHOUT_A_BEAT = 1  # after which the GIL is taken to be held
+_SECONDS_WITHOUT_A_BEAT = 1  # after which the GIL may be held
 _SECONDS_TO_ABORT = 5
 _MOST_READINGS = 32  # of memory
 _MOST_OF_A_DUMP = 1 << 18  # bytes
@@ -67,7 +68,8 @@ class WatchedProcess:
         self._pauses: collections.deque[float] = collections.deque(maxlen=5)
         self._version: object = None
         self._error_at: float | None = None
-        self._holds_the_gil = self._was_asked = False
+        self._gil = GilEvidence()
+        self.has_lost_its_files = False
         self._dump, self._dump_size, self._dump_at = places.Dump(()), 0, now
         self._places: dict[str, Location | None] = {}
 
@@ -75,12 +77,17 @@ class WatchedProcess:
     def is_a_worker(self) -> bool:
         return self.state.get("worker") is not None
 
+    @property
+    def is_stopped(self) -> bool:
+        return self.ended_at is None and self._stat is not None and self._stat.state in "Tt"
+
     def look(self, now: float) -> None:
         if self.ended_at is None:
             self._look_at_its_life(now)  # first, so that the files of a dead process are read in their last state
             self._read_the_state(now)
             self._read_the_counters(now)
             self._read_the_dump(now)
+            self.has_lost_its_files = not (os.path.exists(self.files.state) and os.path.exists(self.files.counters))
         if self.ended_at is None:
             self._look_at_the_gil(now)
             if not self.is_a_worker or self.memory.latest is None:
@@ -134,8 +141,8 @@ class WatchedProcess:
             if (new[STEPS], new[BATCHES]) != (old[STEPS], old[BATCHES]):
                 self._pauses.append(now - self.advanced)
                 self.advanced = now
-            if new[BEAT] != old[BEAT] or (self._stat and self._stat.state in "Tt"):
-                self._beat_at, self._was_asked = now, False
+            if new[BEAT] != old[BEAT] or self.is_stopped:
+                self._beat_at, self._gil = now, GilEvidence()
             self._counters = new
 
     def _read_the_dump(self, now: float) -> None:
@@ -150,14 +157,19 @@ class WatchedProcess:
 
     def _look_at_the_gil(self, now: float) -> None:
         thread, silence = self.state.get("thread"), now - self._beat_at
-        stat = system.stat_of(self.pid, thread) if thread and silence > _SECONDS_WITHOUT_A_BEAT else None
-        self._holds_the_gil = stat is not None and stat.state == "S"  # and not just short of a core
-        if self._holds_the_gil and thread and system.has_open(self.pid, self.state["dumps"], self.files.stacks):
+        if (
+            not thread
+            or silence < _SECONDS_WITHOUT_A_BEAT
+            or not system.has_open(self.pid, self.state["dumps"], self.files.stacks)
+        ):
+            return
+        if self._dump.crash:
             if self._dump.crash == signal.SIGABRT and silence > _SECONDS_TO_ABORT:
                 system.signal_a_thread(self.pid, self.pid, signal.SIGABRT)  # our own listener is holding it up
-            elif not self._was_asked and not self._dump.crash:
+        elif not self._gil.is_held:
+            self._gil.gather(self.pid, thread, now)
+            if self._gil.is_held:
                 system.signal_a_thread(self.pid, thread, signal.SIGRTMIN + record.REQUEST)
-            self._was_asked = True
 
     def _place(self, frames: Frames) -> Location | None:
         key = ascii(frames)
@@ -177,10 +189,10 @@ class WatchedProcess:
         }
 
     def _activity(self) -> str | None:
-        if self.ended_at or self._dump.crash or not self._cpu or not self._stat:
+        if self.ended_at or self._dump.crash or not self._cpu:
             return None
-        if self._stat.state in "Tt" or self._holds_the_gil:
-            return "GIL" if self._holds_the_gil else "stopped"
+        if self.is_stopped or self._gil.is_held:
+            return "GIL" if self._gil.is_held else "stopped"
         (start, used_before), (end, used) = self._cpu[0], self._cpu[-1]
         share = (used - used_before) / (end - start) if end - start > 0.3 else 0.1
         return "idle" if share < 0.05 else "busy" if share > 0.2 else None
@@ -194,7 +206,7 @@ class WatchedProcess:
         doing = self.state.get("doing", {})
         is_of_the_setup = not doing.get("has_begun") and (self._counters[STEPS] or self._counters[BATCHES])
         frames = () if self.state.get("has_exited") or is_of_the_setup else doing.get("frames", ())
-        return frames, is_current and not self.ended_at and not self._holds_the_gil
+        return frames, is_current and not self.ended_at and not self._gil.is_held
 
     def status_at(self, now: float) -> ProcessStatus:
         state, counters = self.state, self._counters
@@ -205,7 +217,7 @@ class WatchedProcess:
         loops = [
             record.loop_at(counters, at) for at in sorted(starts, key=lambda at: at != counters[record.LATEST_LOOP])
         ]
-        groups = None if self._holds_the_gil and not self._dump.crash else state.get("collectives")
+        groups = None if self._gil.is_held else state.get("collectives")
         return ProcessStatus(
             pid=self.pid,
             parent=state.get("parent"),

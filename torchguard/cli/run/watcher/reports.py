@@ -82,9 +82,18 @@ class ReportFiles:
         """`state` is the first process's. There is no file if nothing has imported torch."""
         if state.get("report_file"):
             self.write_for_a_process(state, facts)
-        elif self._given and self._borrowed:
+        elif self._given:
             path = report_file.path_for(self._given, self._task, None, is_first=True)
-            self._write([path], {**report_file.content_for(Report(), None, self._task), **self._borrowed, **facts})
+            own = report_file.read(path) or {}  # the process writes it too, even where it can keep no record
+            if own.get("outcome") in ("failed", "terminated") and facts.get("outcome") in (
+                None,
+                "finished",
+                own["outcome"],
+            ):
+                facts = {**facts, "outcome": own["outcome"], "failure": own["failure"]}
+            if own or self._borrowed:
+                blank = {**report_file.content_for(Report(), None, self._task), **self._borrowed}
+                self._write([path], {**blank, **own, **facts})
 
     def borrow_from(self, state: dict[str, Any]) -> None:
         if file := state.get("report_file"):

@@ -164,7 +164,8 @@ class JobEnd:
         quiet = min((each.quiet for each in self._working), default=0.0)
         usual = max((each.usual_pause for each in self._working), default=0.0)
         is_stuck = quiet > max(_SHORTEST_STALL, 3 * usual) and any(each.has_ever_moved for each in self._working)
-        return quiet if is_stuck else None
+        is_at_work = all(each.activity == "busy" for each in self._working)  # in steps that are not counted, perhaps
+        return quiet if is_stuck and not (is_at_work and not Stall(self._working).waits) else None
 
     def _headline(self, event: str) -> str:
         seconds = self._time_stuck()
@@ -182,7 +183,8 @@ class JobEnd:
             return None  # it has dealt with the signal in its own way
         if not is_stuck and not is_held_up:
             stall.waits, stall.workers = [], []  # those of an ordinary step
-        is_moving = not is_held_up and any(each.has_ever_moved for each in self._working)
+        recent = (each for each in self._working if each.quiet <= max(_SHORTEST_STALL, 3 * each.usual_pause))
+        is_moving = not is_held_up and any(each.has_ever_moved for each in recent)
         headline = self._headline(f"{name} ended it.") if is_stuck else f"{name} ended the job"
         headline += "" if is_stuck else " while it was making progress." if is_moving else "."
         memory = (
