@@ -14,6 +14,7 @@ import pytest
 from ..support import ROOT, script, since
 from .jobs import RUN, Job, state_of, until
 
+ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT)}
 COUNTS_SIGNALS = """
     import os, signal, time
     for number in (signal.SIGUSR1, signal.SIGINT, signal.SIGTERM, signal.SIGWINCH, signal.SIGCONT):
@@ -103,13 +104,13 @@ def test_the_job_goes_on_if_no_record_can_be_written(tmp_path):
         import torch
         print(sum(torch.utils.data.DataLoader(range(4))).item())
     """
-    finished = subprocess.run([*RUN, script(tmp_path, code)], capture_output=True, text=True, cwd=ROOT)
+    finished = subprocess.run([*RUN, script(tmp_path, code)], capture_output=True, text=True, env=ENVIRONMENT)
     assert (finished.returncode, finished.stdout, finished.stderr) == (0, "6\n", "")
 
 
 def test_a_pipe_that_the_job_closes_is_closed(tmp_path):
     path = script(tmp_path, "import os, sys; os.close(1); sys.stdin.read(); os._exit(0)")
-    with subprocess.Popen([*RUN, path], stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=ROOT) as process:
+    with subprocess.Popen([*RUN, path], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=ENVIRONMENT) as process:
         assert select.select([process.stdout], [], [], 30)[0] and process.stdout.read() == b""
         assert process.poll() is None
 
@@ -126,7 +127,7 @@ def test_a_debugger_ctrl_z_and_ctrl_c_in_a_terminal(tmp_path):
     shell, terminal = pty.fork()
     if not shell:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-        os.execvpe("bash", ["bash", "--norc", "-i"], {**os.environ, "PYTHONPATH": str(ROOT), "HISTFILE": os.devnull})
+        os.execvpe("bash", ["bash", "--norc", "-i"], {**ENVIRONMENT, "HISTFILE": os.devnull})
 
     def answer(typed, expected):
         os.write(terminal, typed.encode())
@@ -170,7 +171,8 @@ OWN_HANDLERS = """
 def test_the_programs_own_handlers_work_as_without_it(tmp_path):
     path = script(tmp_path, OWN_HANDLERS)
     plain, guarded = (
-        subprocess.run([*start, path], capture_output=True, text=True, cwd=ROOT) for start in ([sys.executable], RUN)
+        subprocess.run([*start, path], capture_output=True, text=True, env=ENVIRONMENT)
+        for start in ([sys.executable], RUN)
     )
     assert plain.stdout.count("handled") == 2 and "Fatal Python error" in plain.stdout
     assert (guarded.returncode, guarded.stdout) == (plain.returncode, plain.stdout)
@@ -192,12 +194,11 @@ def test_only_run_adds_a_thread(start, added, tmp_path):
         torchguard.enable()
         print(len(os.listdir("/proc/self/task")))
     """
-    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
     commands = (
         [sys.executable, script(tmp_path, code.replace("torchguard.enable()", ""), "plain.py")],
         [*start, script(tmp_path, code)],
     )
-    plain, guarded = (int(subprocess.check_output(command, env=environment)) for command in commands)
+    plain, guarded = (int(subprocess.check_output(command, env=ENVIRONMENT)) for command in commands)
     assert guarded - plain == added
 
 

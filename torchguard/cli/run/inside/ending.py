@@ -60,7 +60,7 @@ def _is_from_torch(error: BaseException) -> bool:
     step = error.__traceback__
     while step is not None and step.tb_next is not None:
         step = step.tb_next
-    return step is not None and (stack.is_torchs(step.tb_frame.f_code.co_filename) or not is_a_raise_statement(step))
+    return step is not None and (stack.is_plumbing(step.tb_frame.f_code.co_filename) or not is_a_raise_statement(step))
 
 
 def in_full(error: BaseException) -> dict[str, Any]:

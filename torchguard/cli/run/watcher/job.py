@@ -163,7 +163,7 @@ def _merged(before: ProcessStatus | None, last: ProcessStatus) -> ProcessStatus:
     """Where it stood still before the trouble, and how it has ended."""
     if before is None or before.quiet < _SECONDS_OF_A_STALL or last.has_own_error:
         return last
-    has_died = last.has_vanished or (last.signal is not None and last.signal not in TO_STOP)
+    has_died = (last.has_vanished and last.is_a_rank) or (last.signal is not None and last.signal not in TO_STOP)
     has_advanced = (last.steps, last.batches) != (before.steps, before.batches)
     if has_advanced or (has_died and (last.quiet < before.quiet or not last.is_a_rank)):
         return last
