@@ -307,3 +307,18 @@ def test_the_program_clears_its_temporary_folder(end, kind, tmp_path):
     with Job(tmp_path, code, "--stall", "2") as job:
         assert job.process.wait(60) and "torchguard" not in job.output
         assert (job.report()["outcome"], job.report()["failure"]["type"]) == ("failed", kind)
+
+
+@since(2, 4)
+@pytest.mark.slow
+def test_reading_the_flight_recorder_imports_nothing(tmp_path):
+    code = """
+        import sys, time, torch, torch.distributed as dist
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        dist.all_reduce(torch.ones(1))
+        before = set(sys.modules)
+        time.sleep(4)
+        print(sorted(set(sys.modules) - before))
+    """
+    with Job(tmp_path, code) as job:
+        assert job.process.wait(60) == 0 and "[]" in job.output.splitlines()

@@ -17,6 +17,7 @@ _SECONDS_FOR_THE_SENDER = 0.05  # to reach the job's other processes, if it sign
 _SECONDS_FOR_THE_WITNESS = 2
 _SECONDS_FOR_THE_VERDICT = 10
 _CHANGED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)  # an ignored signal would stay so after exec
+_KERNEL, _SI_KERNEL = -1, 0x80  # as a sender, and as Linux marks that
 _FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP)
 _FOR_THE_TERMINAL = (signal.SIGTTIN, signal.SIGTTOU)
 
@@ -98,7 +99,7 @@ class Parent:
         return self._statuses[self._child]
 
     def _pass_on(self, number: int, sender: int | None) -> None:
-        is_for_everyone = self._was_for_everyone(number) or (sender == 0 and number in _FROM_THE_KEYBOARD)
+        is_for_everyone = self._was_for_everyone(number) or (sender == _KERNEL and number in _FROM_THE_KEYBOARD)
         if number == signal.SIGCONT and self._has_woken_the_witness:
             is_for_everyone = self._has_woken_the_witness = False
         if not is_for_everyone:
@@ -191,7 +192,7 @@ def _next_signal(deadline: float | None) -> tuple[int | None, int | None]:
         number = signal.sigwait(numbers)
         return None if number == signal.SIGPIPE else number, None
     info = signal.sigwaitinfo(numbers)
-    return info.si_signo, info.si_pid
+    return info.si_signo, _KERNEL if info.si_code == _SI_KERNEL else info.si_pid  # 0 from outside a container
 
 
 def _tell(pipe: int, message: bytes) -> bool:

@@ -14,7 +14,7 @@ import time
 
 SECONDS_FOR_THE_QUESTION = 2
 SECONDS_FOR_A_REPEAT = 0.15  # `timeout` signals the command and then its group, which the job sees as one signal
-SECONDS_BETWEEN_LOOKS = 0.1
+SECONDS_BETWEEN_LOOKS = 0.2
 
 fresh_until: dict[int, float] = {}
 

@@ -7,6 +7,7 @@ import re
 from pickle import loads  # by name, since another thread must not call a test's mock
 from typing import Any, Callable, Iterator
 
+import torch
 import torch.distributed as distributed
 
 from .names import lookup, private
@@ -52,7 +53,8 @@ def counts(used: set[str]) -> tuple[list[int], list[int]]:
 
 def recorded(used: set[str]) -> list[dict[str, Any]] | None:
     """The last 2,000 collectives or so, oldest first. None if this release records none, or has been told not to."""
-    entries = [entry for dump in _dumps(used) for entry in loads(dump()).get("entries", ())]
+    with_stacks = "_inductor" in vars(torch)  # reading them would import it, on our thread
+    entries = [entry for dump in _dumps(used) for entry in loads(dump(True, with_stacks)).get("entries", ())]
     return [entry for entry in entries if not entry.get("is_p2p")] if entries else None
 
 

@@ -35,7 +35,7 @@ _LONGEST_PAUSE = 1.5  # seconds without a collective, after which the Flight Rec
 _SECONDS_FOR_A_BEAT = 0.125
 _BEATS_FOR_A_LOOK = 4
 _BEATS_WHILE_IT_MOVES = 8
-_LOOKS_FOR_AN_ERROR = 60
+_BEATS_FOR_AN_ERROR = 16
 
 
 class Monitor(failures.Observer):
@@ -54,7 +54,7 @@ class Monitor(failures.Observer):
         self._heartbeat = Heartbeat(lambda: attempt(self._beat, _TASK), _SECONDS_FOR_A_BEAT)
         self._log: snapshots.CollectiveLog | None = None
         self._counts: tuple[list[int], list[int]] = [], []
-        self._position = self._still_beats = self._looks_at_one_line = self._looks_without_a_collective = 0
+        self._position = self._still_beats = self._looks_without_a_collective = 0
         self._is_aborting = False
         self.at_each_look: Callable[[], None] = lambda: None
 
@@ -184,11 +184,11 @@ class Monitor(failures.Observer):
         with snapshots.no_collections():
             doing = snapshots.main_thread()
             last = self._state.get("doing", {})
-            self._looks_at_one_line = (self._looks_at_one_line + 1) * (doing["frames"] == last.get("frames"))
-            is_due = self._looks_at_one_line % _LOOKS_FOR_AN_ERROR == 2  # seldom, since the error is held meanwhile
-            doing["handling"] = (
-                ending.being_handled() if is_due else (self._looks_at_one_line and last["handling"]) or None
-            )
+            doing["handling"] = last["handling"] if last.get("position") == position else None
+            if (
+                self._still_beats % _BEATS_FOR_AN_ERROR == 2 * _BEATS_FOR_A_LOOK + 1
+            ):  # seldom, since it is held meanwhile
+                doing["handling"] = ending.being_handled()
         self.publish(doing={**doing, "position": position, "has_begun": has_begun})
 
     def _look_at_collectives(self) -> None:

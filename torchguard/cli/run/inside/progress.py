@@ -106,8 +106,8 @@ class ProgressCounters:
         if indices:
             first = indices[: record.MOST_INDICES]
             counters[INDICES : INDICES + len(first)] = first
-        if indices and is_one_by_one:
-            args = (internals.loaders.WatchedIndices.of(asked, _noting_each(asked, indices, counters)),)
+            if is_one_by_one:
+                args = (internals.loaders.WatchedIndices.of(asked, _noting_each(asked, indices, counters)),)
         counters[LOADING] = len(indices) or -1
         try:
             return fetch(*args, **kwargs)

@@ -71,7 +71,7 @@ class JobWatcher:
         """It looks more often while the job is young, so that even a short one has a few readings of memory."""
         handles = [each.handle for each in self._job.processes.values()]
         newest = max((each.started for each in self._job.processes.values() if not each.is_a_worker), default=self._now)
-        seconds = min(1.0, max(0.1, (self._now - newest) / 100))
+        seconds = min(1.0, max(0.25, (self._now - newest) / 30))
         ready = select.select([each for each in (messages, bell, *handles) if each is not None], [], [], seconds)[0]
         if bell is not None and bell in ready:
             os.read(bell, 1 << 16)

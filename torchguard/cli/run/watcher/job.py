@@ -27,7 +27,7 @@ class LocalJob:
         self._statuses: dict[str, ProcessStatus] = {}
         self._before: dict[str, ProcessStatus] | None = None
         self._troubled: set[str] = set()
-        self._trouble_at = self._next_slow_reading = 0.0
+        self._looked_at = self._trouble_at = self._next_slow_reading = 0.0
         self._oom_counter = system.oom_counter()
         self._oom_kills, self._oom_at = system.oom_kills(self._oom_counter), 0.0
         self._shared_memory = system.shared_memory()
@@ -45,7 +45,8 @@ class LocalJob:
         self._drop([name for name, each in self.processes.items() if each.has_lost_its_files])
         if (first := self.first()) and first.is_stopped:  # as by Ctrl-Z, which is no stall
             for each in self.processes.values():
-                each.moved = now
+                each.moved = min(now, each.moved + now - self._looked_at)
+        self._looked_at = now
         self._take_statuses_from_parents(now, first_status)
         self._look_at_the_machine(now)
         statuses = {name: self._status_of(each, now) for name, each in self.processes.items() if each.state}

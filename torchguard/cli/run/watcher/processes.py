@@ -212,7 +212,7 @@ class WatchedProcess:
         state, counters = self.state, self._counters
         is_current = state.get("doing", {}).get("position") == record.position_of(counters)
         doing = state["doing"] if is_current else {}
-        frames, is_exact = self._whereabouts(is_current)
+        frames, is_exact = self._whereabouts(is_current and now - self._beat_at < _SECONDS_WITHOUT_A_BEAT)
         starts = range(record.LOOPS, INDEX, len(Loop._fields))
         loops = [
             record.loop_at(counters, at) for at in sorted(starts, key=lambda at: at != counters[record.LATEST_LOOP])

@@ -49,7 +49,8 @@ _ALL_PRESENT = {
 class Stall:
     def __init__(self, processes: Sequence[ProcessStatus]) -> None:
         self._processes = processes
-        self.ranks = {each.rank: each for each in processes if each.rank is not None and each.is_a_rank}
+        by_rank = sorted(processes, key=lambda each: each.rank or 0)
+        self.ranks = {each.rank: each for each in by_rank if each.rank is not None and each.is_a_rank}
         found = waits.waits_among(self.ranks)
         self.waits = [wait for wait in found if wait.difference()] or found  # the others follow from a mismatch
         self._has_timed_out = any(each.has_timed_out for each in processes)
@@ -109,8 +110,7 @@ class Stall:
         return "\n".join(lines)
 
     def _in_a_collective(self, process: ProcessStatus, wait: Wait, call: dict[str, Any]) -> list[str]:
-        issued, present = (Location(*each) if each else None for each in (call["place"], process.place))
-        place = issued or present  # autograd's threads have no stack of their own
+        place, present = _issued_at(process, call), Location(*process.place) if process.place else None
         is_in_a_step = place is not None and place.is_in_backward
         words = f"{'in' if call['is_open'] else 'past'} {waits.kind_of(call) or call['op']}"
         words += f" of step {process.steps + 1}" if is_in_a_step else wording.after_steps(process)
@@ -123,7 +123,7 @@ class Stall:
         lines = [words + (f", at {place.words}" if place else "")]
         if wait.difference():
             lines += self._about_its_loader(process)
-        if place and present and present.words != place.words and not process.error:
+        if present and (not place or present.words != place.words) and not process.error:
             lines.append(f"It has gone on to {present.words}")
         return lines
 
@@ -158,16 +158,19 @@ class Stall:
     def cause(self) -> str | None:
         for worker in self._lost_batches():
             return _LACK_OF_SHARED_MEMORY if (worker.lost or {})["is_of_shm"] else _LOST_BATCH
+        for wait in self.waits:
+            handling = list(filter(hidden_error, self._odd_ones_of(wait)))
+            if handling and len(handling) < len(wait.members) and _is_in_its_call(handling[0]):
+                return _HIDDEN_ERROR.format(handling[0].name)
         stuck = [worker for worker in self.workers if not worker.lost]
         of_a_worker = _AWAITED_WORKER.format(wording.names_of(stuck)) if len(stuck) == 1 else None
         return next(filter(None, map(self._cause_of, self.waits)), of_a_worker)
 
+    def _odd_ones_of(self, wait: Wait) -> list[ProcessStatus]:
+        return [self.ranks[rank] for rank in (*wait.absent, *(wait.calls if wait.difference() else ()))]
+
     def _cause_of(self, wait: Wait) -> str | None:
-        difference = wait.difference()
-        odd = [self.ranks[rank] for rank in (*wait.absent, *(wait.calls if difference else ()))]
-        handling = [each for each in odd if hidden_error(each)]
-        if handling and len(handling) < len(wait.members) and _is_in_its_call(handling[0]):
-            return _HIDDEN_ERROR.format(handling[0].name)
+        difference, odd = wait.difference(), self._odd_ones_of(wait)
         waiting = self._some_waiting()
         if any(waits.uneven_lengths(other, each) for other in odd for each in waiting):
             is_ddps = any(each.place and Location(*each.place).is_in_backward for each in waiting)
@@ -178,7 +181,8 @@ class Stall:
             return (
                 "These calls cannot match. Every rank of a group has to make the same collectives, in the same order."
             )
-        if difference and len({str(call["place"]) for call in wait.calls.values()}) > 1:
+        lines = {place.words for rank, call in wait.calls.items() if (place := _issued_at(self.ranks[rank], call))}
+        if difference and len(lines) > 1:
             return _OTHER_LINES.format(difference)
         if difference:
             is_a_gather = difference == "size" and waits.kind_of(wait.calls[wait.waiting[0]]) == "all_gather"
@@ -228,6 +232,12 @@ def hidden_error(process: ProcessStatus) -> dict[str, Any] | None:
     """One that it is handling, or was handling when a collective failed."""
     error = process.handling or (process.error or {}).get("during")
     return error if error and not error["is_about_a_peer"] else None
+
+
+def _issued_at(process: ProcessStatus, call: dict[str, Any]) -> Location | None:
+    """The recorder may have no stack, as for autograd's threads."""
+    place = call["place"] or (process.place if call["is_open"] and _is_in_its_call(process) else None)
+    return Location(*place) if place else None
 
 
 def _is_in_its_call(process: ProcessStatus) -> bool:
