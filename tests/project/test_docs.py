@@ -23,7 +23,7 @@ NEEDS = {
     "wait=False": [pytest.mark.cuda, since(2, 9)],
     "4096": [pytest.mark.cuda, since(2, 14), before(2, 15), pytest.mark.skipif(not ON_STAND_IN, reason="its sizes")],
 }
-FRAMES_AND_TORCHS_LOGS = r"(?m)^Traceback .*\n( .*\n)+|^\[?W\d{4} .*\n"
+FRAMES_AND_TORCHS_LOGS = r"(?m)^Traceback .*\n( .*\n)+|^\[?W\d{3,4} .*\n"  # the month has no leading zero
 COMPUTING_VALUES = (
     "from tests.drygpu import controls, values; values.compute(); import runpy; runpy.run_path('train.py')"
 )
