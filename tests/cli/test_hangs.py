@@ -213,7 +213,7 @@ def test_a_stuck_worker_with_its_sample(number, tmp_path):
 def test_a_worker_that_crashes(method, tmp_path):
     code = f"""
         def trouble():
-            ctypes.string_at(0)
+            time.sleep(1); ctypes.string_at(0)
         if __name__ == "__main__":
             list(DataLoader(Data(), 8, shuffle=True, num_workers=1, multiprocessing_context={method!r}))
     """
@@ -225,7 +225,7 @@ def test_a_worker_that_crashes(method, tmp_path):
 
 def test_a_program_that_survives_its_workers_crash_hears_nothing(tmp_path):
     code = """
-        trouble = lambda: ctypes.string_at(0)
+        trouble = lambda: time.sleep(1) or ctypes.string_at(0)  # torch may hang if it is busy at that moment
         try:
             list(DataLoader(Data(), 8, num_workers=1))
         except (RuntimeError, OSError, EOFError):
