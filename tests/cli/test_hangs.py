@@ -147,7 +147,7 @@ def test_two_machines_share_what_they_know(tmp_path):
             for job in (one, other):  # the store goes with the first
                 job.process.terminate()
                 job.process.wait(60)
-                assert_says(job.output, "rank 0 in all_reduce of step 41", "rank 1 never entered it", "train.py:24")
+                assert_says(job.output, "in all_reduce of step 41", "rank 1 never entered it", "train.py:24")
 
 
 @WITH_A_RECORDER

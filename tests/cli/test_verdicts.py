@@ -163,3 +163,8 @@ def test_sizes_that_differ_may_be_of_different_calls(place, cause):
 def test_a_program_that_computes_may_be_making_steps_that_are_not_counted(activity, is_a_stall):
     words = verdict([ProcessStatus(pid=7, quiet=99, has_ever_moved=True, place=AT_SAVE, activity=activity)])
     assert ("progress" in words) == is_a_stall
+
+
+def test_the_stall_is_told_although_another_machine_was_terminated_first():
+    gone = rank(0, quiet=4, is_remote=True, has_ended=True, status=-signal.SIGTERM, trouble_at=5)
+    assert_says(verdict([gone, late(1, quiet=4)]), "rank 0 died of SIGTERM", "in all_reduce", "rank 1 never entered it")

@@ -206,7 +206,8 @@ class JobEnd:
         followers = [each for each in self._working if each.has_anothers_error and each not in self.causes]
         headline = f"{wording.names_of(alike)} {_fate(first, is_first=bool(followers))}."
         is_a_mismatch = any(wait.difference() for wait in stall.waits)
-        had_waited = _is_held_up(stall, _LONG_WAIT)  # as when NCCL's watchdog aborts the ranks that wait
+        # NCCL's watchdog aborts the ranks that wait, and a scheduler may end another machine's ranks before ours.
+        had_waited = _is_held_up(stall, _SHORTEST_STALL if first.signal in TO_STOP else _LONG_WAIT)
         rows: list[Row] = [
             (each, _fate(each) if is_a_mismatch and each.signal else about_a_cause(each)) for each in self.causes
         ]
