@@ -47,7 +47,6 @@ class Monitor(failures.Observer):
         self._begin_anew()
 
     def _begin_anew(self) -> None:
-        self._process = os.getpid()
         self._files: RecordFiles | None = None
         self._state: dict[str, Any] = {}
         self._lock = threading.RLock()
@@ -144,9 +143,9 @@ class Monitor(failures.Observer):
             attempt(self._log.note_the_groups, _TASK)
         set_group(*args, **kwargs)
         if ranks := job.rank_and_size():
-            attempt(lambda: self._become_a_rank(*ranks), _TASK)
+            attempt(lambda: self._become_a_rank(size=ranks[1]), _TASK)
 
-    def _become_a_rank(self, rank: int, size: int) -> None:
+    def _become_a_rank(self, size: int) -> None:
         self._open()
         self._log, address = snapshots.CollectiveLog(size), unless_it_fails(internals.collectives.store_address)
         has_other_machines = os.environ.get("LOCAL_WORLD_SIZE") != str(size)

@@ -47,7 +47,7 @@ class GilEvidence:
 
     def gather(self, process: int, ours: int, now: float) -> None:
         whole, main = system.stat_of(process), system.stat_of(process, process)
-        if self.is_held or not whole or not main or (self._last and now - self._last.time < _SHORTEST_INTERVAL):
+        if not whole or not main or (self._last and now - self._last.time < _SHORTEST_INTERVAL):
             return
         sleeps = _sleeps_of(process, ours), _sleeps_of(process, process)
         new = ThreadActivity(now, *sleeps, main.cpu_seconds, whole.cpu_seconds - main.cpu_seconds)

@@ -10,7 +10,7 @@ import time
 from ....state.flags import RunOptions
 from . import system
 from .processes import WatchedProcess
-from .status import TO_STOP, ProcessStatus
+from .status import ProcessStatus
 
 _SECONDS_TO_GO_ON = 10  # a program that advances this long after a death has survived it
 _SECONDS_OF_AFTERMATH = 75  # torchrun gives its ranks 30, and may do so twice
@@ -164,7 +164,7 @@ def _merged(before: ProcessStatus | None, last: ProcessStatus) -> ProcessStatus:
     """Where it stood still before the trouble, and how it has ended."""
     if before is None or before.quiet < _SECONDS_OF_A_STALL or last.has_own_error:
         return last
-    has_died = (last.has_vanished and last.is_a_rank) or (last.signal is not None and last.signal not in TO_STOP)
+    has_died = (last.has_vanished and last.is_a_rank) or last.has_crashed
     has_advanced = (last.steps, last.batches) != (before.steps, before.batches)
     if has_advanced or (has_died and (last.quiet < before.quiet or not last.is_a_rank)):
         return last

@@ -131,8 +131,8 @@ class Stall:
         """Only if it is the loop that a waiting rank is still in."""
         is_elsewhere = process.has_ended or any(wait.difference() for wait in self.waits)
         for waiting in self._some_waiting():
-            uneven = waits.uneven_lengths(process, waiting)
-            length = uneven[0] if uneven else waits.finished_sooner(process, waiting, is_elsewhere)
+            shorter = waits.shorter_pass(process, waiting)
+            length = waits.finished_sooner(process, waiting, is_elsewhere) if shorter is None else shorter
             if length is not None and self._call_of(waiting) != self._call_of(process):
                 return [f"Its loader ran out after {counted(length, 'batch')}."]
         return []
@@ -172,7 +172,7 @@ class Stall:
     def _cause_of(self, wait: Wait) -> str | None:
         difference, odd = wait.difference(), self._odd_ones_of(wait)
         waiting = self._some_waiting()
-        if any(waits.uneven_lengths(other, each) for other in odd for each in waiting):
+        if any(waits.shorter_pass(other, each) is not None for other in odd for each in waiting):
             is_ddps = any(each.place and Location(*each.place).is_in_backward for each in waiting)
             return _UNEVEN_BATCHES + _OR_JOIN * is_ddps
         if finished := list(filter(self._about_its_loader, odd)):

@@ -73,6 +73,11 @@ class ProcessStatus:
         return -self.status if self.status is not None and self.status < 0 else None
 
     @property
+    def has_crashed(self) -> bool:
+        """Or has been killed: by any signal other than one that asks it to stop."""
+        return self.signal is not None and self.signal not in TO_STOP
+
+    @property
     def has_vanished(self) -> bool:
         """It has ended without Python's exit, and its parent took its status before we could see it."""
         return self.has_ended and self.status is None and not self.has_exited
@@ -99,7 +104,7 @@ class ProcessStatus:
         if self.is_a_rank or self.is_first:
             return bool(self.error or self.is_for_a_signal or self.status or self.has_vanished)
         has_quit = self.worker is not None and (self.status or 0) > 0 and not self.has_exited
-        return has_quit or (self.signal is not None and self.signal not in TO_STOP)
+        return has_quit or self.has_crashed
 
     @property
     def latest_loop(self) -> Loop | None:

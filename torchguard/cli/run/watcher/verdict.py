@@ -36,7 +36,7 @@ def outcome_of(process: ProcessStatus, received: Received | None) -> str:
     status = process.status
     if status == 0 or (status is None and process.has_exited and not process.error):
         return "terminated" if process.is_for_a_signal else "finished"
-    if process.signal is not None and process.signal not in TO_STOP:
+    if process.has_crashed:
         return "failed"
     since_the_signal = (process.trouble_at or 0) - received.time if received else math.inf
     is_after_the_signal = -_SECONDS_TO_HEAR < since_the_signal < _LONG_WAIT and not process.has_timed_out
@@ -100,7 +100,7 @@ class JobEnd:
         if process.signal == SIGKILL:
             is_meant = self._was_signalled_before(process) or self._may_be_its_parents_doing(process)
             return bool(process.is_an_oom_kill) or (is_earliest and not is_meant)
-        if process.signal is not None and process.signal not in TO_STOP:
+        if process.has_crashed:
             return not process.error  # gloo may abort as a failed process exits
         if process.worker is not None:
             return process.is_in_trouble

@@ -104,13 +104,13 @@ def shared_loop(other: ProcessStatus, waiting: ProcessStatus) -> Loop | None:
     return next((Loop(*loop) for loop in other.loops if Loop(*loop).site == own.site), None)
 
 
-def uneven_lengths(other: ProcessStatus, waiting: ProcessStatus) -> tuple[int, int] | None:
-    """If one pass of that loop ran out sooner for the other: its length, and what the waiting rank has had."""
+def shorter_pass(other: ProcessStatus, waiting: ProcessStatus) -> int | None:
+    """The length of a pass of that loop that ran out sooner for the other."""
     theirs, own = shared_loop(other, waiting), waiting.latest_loop
     if theirs is None or own is None or not (theirs.has_run_out or theirs.number > own.number):
         return None
     had = {number: batches for number, batches, _ in _passes(own)}
-    shorter = ((length, had[n]) for n, length, has_run_out in _passes(theirs) if has_run_out and had.get(n, 0) > length)
+    shorter = (length for n, length, has_run_out in _passes(theirs) if has_run_out and had.get(n, 0) > length)
     return next(shorter, None)
 
 
